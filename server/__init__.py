@@ -1,0 +1,1 @@
+"""The gateway: command line, HTTP API, guards and the engine adapter."""

@@ -1,0 +1,1 @@
+"""Starts and calls vLLM. No other package imports it."""

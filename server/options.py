@@ -1,0 +1,44 @@
+"""Flags that can also be given as `GALLEY_*` variables."""
+
+import argparse
+import os
+from typing import Any
+
+
+def variable(flag: str) -> str:
+    return "GALLEY_" + flag.removeprefix("--").replace("-", "_").upper()
+
+
+def option(parser: argparse._ActionsContainer, flag: str, *aliases: str, **keywords: Any) -> None:
+    """Add `flag` under both of vLLM's spellings, with its variable as the default.
+
+    A variable's text goes through `type`, like the flag's. For a flag that takes several values
+    it is split at commas; for a switch it is 1, true, 0 or false.
+    """
+    name = variable(flag)
+    text = os.environ.get(name, "").strip()
+    if keywords.get("help"):
+        keywords["help"] += f" [{name}]"
+    action = parser.add_argument(flag, *aliases, **keywords)
+    for spelling in (flag, *aliases):
+        # Registered directly so that --help lists each flag once.
+        parser._option_string_actions.setdefault("--" + spelling[2:].replace("-", "_"), action)
+    if not text:
+        return
+    try:
+        action.default = _parse(text, action)
+    except (ValueError, argparse.ArgumentTypeError) as error:
+        raise SystemExit(f"galley: the variable {name} has a bad value: {error}") from None
+
+
+def _parse(text: str, action: argparse.Action) -> Any:
+    if action.nargs == 0:
+        if text.lower() not in ("1", "true", "0", "false"):
+            raise ValueError("use 1, true, 0 or false")
+        return text.lower() in ("1", "true")
+    convert = action.type if callable(action.type) else str
+    several = action.nargs in ("+", "*") or isinstance(action, argparse._AppendAction)
+    values = [convert(part.strip()) for part in (text.split(",") if several else [text])]
+    if action.choices is not None and any(value not in action.choices for value in values):
+        raise ValueError("use one of " + ", ".join(map(str, action.choices)))
+    return values if several else values[0]

@@ -1,0 +1,18 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+HAS_GPU = shutil.which("nvidia-smi") is not None and os.path.exists("/dev/nvidiactl")
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile("galley", derandomize=True, deadline=None, database=None)
+settings.load_profile("galley")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
