@@ -1,0 +1,1 @@
+"""Documents to pages, and model output to blocks and Markdown."""
