@@ -1,0 +1,165 @@
+"""What a checkpoint says about itself, read from its small files. No weights, no engine."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from galley.recipes.errors import RecipeError
+from galley.recipes.files import Files, locate
+
+TEXT_CONFIG_KEYS = ("text_config", "language_config", "llm_config")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    config: dict[str, Any]
+    files: Files
+    tokenizer_files: Files
+
+    @classmethod
+    def open(
+        cls,
+        model: str | Path,
+        *,
+        revision: str | None = None,
+        tokenizer: str | None = None,
+        config_path: str | None = None,
+        download_dir: str | None = None,
+    ) -> "Checkpoint":
+        """`model`, `tokenizer` and `config_path` are each a folder or a hub id."""
+        name = str(model)
+        files = locate(name, revision, download_dir)
+        config_files = locate(config_path, revision, download_dir) if config_path else files
+        if path := config_files.path("config.json"):
+            config = read_json(path)
+        elif path := config_files.path("params.json"):
+            config = _from_mistral(read_json(path))
+        else:
+            raise RecipeError(
+                f"{config_path or name} has no config.json (nor Mistral's params.json), so it is "
+                "not a model that can be served. Give the folder or hub id of a whole checkpoint."
+            )
+        if tokenizer and tokenizer != name:
+            return cls(name, config, files, locate(tokenizer, None, download_dir))
+        return cls(name, config, files, files)
+
+    def with_overrides(self, overrides: Mapping[str, Any]) -> "Checkpoint":
+        """The checkpoint as the engine sees it under --hf-overrides."""
+        return replace(self, config=_updated(self.config, overrides))
+
+    def path(self, filename: str) -> Path | None:
+        """One of the checkpoint's files, fetched if need be; None if it has no such file."""
+        return self.files.path(filename)
+
+    @property
+    def architectures(self) -> tuple[str, ...]:
+        names = self.config.get("architectures") or ()
+        return tuple(map(str, names)) if isinstance(names, list | tuple) else (str(names),)
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        for key in TEXT_CONFIG_KEYS:
+            if isinstance(nested := self.config.get(key), dict):
+                return nested
+        return self.config
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        path = self.path("generation_config.json")
+        return read_json(path) if path else {}
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        """The template for requests without tools, looked for in the engine's order."""
+        if path := self.tokenizer_files.path("chat_template.jinja"):
+            return _read(path)
+        template = self._tokenizer_json("chat_template.json").get("chat_template")
+        template = template or self._tokenizer_config.get("chat_template")
+        if isinstance(template, list):
+            named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+            template = named.get("default")
+        return template if isinstance(template, str) and template else None
+
+    def token_id(self, text: str) -> int | None:
+        """The id of the one token that is spelt `text`."""
+        added = self._tokenizer_config.get("added_tokens_decoder") or {}
+        for number, token in added.items():
+            if token.get("content") == text:
+                return int(number)
+        return self._vocabulary.get(text)
+
+    @cached_property
+    def _tokenizer_config(self) -> dict[str, Any]:
+        return self._tokenizer_json("tokenizer_config.json")
+
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        tokenizer = self._tokenizer_json("tokenizer.json")
+        if not tokenizer:
+            return self._tokenizer_json("vocab.json") | self._tokenizer_json("added_tokens.json")
+        words = tokenizer.get("model", {}).get("vocab", {})
+        if isinstance(words, list):  # Unigram models list [piece, score] pairs.
+            words = {entry[0]: number for number, entry in enumerate(words)}
+        added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
+        return {**words, **added}
+
+    def _tokenizer_json(self, filename: str) -> dict[str, Any]:
+        path = self.tokenizer_files.path(filename)
+        return read_json(path) if path else {}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = _read(path)
+    if text.startswith("version https://git-lfs"):
+        raise RecipeError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull` there.")
+    try:
+        data = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise RecipeError(
+            f"{path}, line {error.lineno}: not valid JSON ({error.msg}). "
+            "Mend the file or download it again."
+        ) from None
+    if not isinstance(data, dict):
+        raise RecipeError(f"{path} must hold a JSON object. Mend the file or download it again.")
+    return data
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise RecipeError(f"Cannot read {path}: {error}.") from None
+
+
+def _updated(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(config)
+    for key, value in overrides.items():
+        # As in vLLM, a nested model config is updated and any other object is replaced.
+        nested = key.endswith("_config") and key != "quantization_config"
+        if nested and isinstance(value, Mapping) and isinstance(config.get(key), dict):
+            value = _updated(config[key], value)
+        result[key] = value
+    return result
+
+
+def _from_mistral(params: dict[str, Any]) -> dict[str, Any]:
+    """Mistral's own format names no class and spells the sizes differently."""
+    if params.get("vision_encoder") or (params.get("multimodal") or {}).get("vision_encoder_args"):
+        architecture = "PixtralForConditionalGeneration"
+    elif moe := params.get("moe"):
+        large = moe.get("num_shared_experts")
+        architecture = "MistralLarge3ForCausalLM" if large else "MixtralForCausalLM"
+    else:
+        architecture = "MistralForCausalLM"
+    names = {
+        "dim": "hidden_size",
+        "n_layers": "num_hidden_layers",
+        "n_heads": "num_attention_heads",
+        "n_kv_heads": "num_key_value_heads",
+    }
+    renamed = {names.get(key, key): value for key, value in params.items()}
+    return {"architectures": [architecture], "model_type": "mistral"} | renamed

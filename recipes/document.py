@@ -1,0 +1,137 @@
+"""Reads a recipe file as editors save it, and remembers the line of every key."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from galley.recipes.errors import RecipeError
+
+Key = tuple[str | int, ...]
+MAX_BYTES = 1 << 20
+MAX_VALUES = 10_000  # YAML aliases can multiply a small file, or make it endless.
+MAX_DEPTH = 16
+EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+DECIMAL = re.compile(r"[-+]?\d+")
+# Pasted from a page or a word processor. Inside a value, other odd characters are the user's own.
+INDENT = re.compile("^[ \u00a0]+|(?<=:)\u00a0+", re.MULTILINE)
+TRAILING = re.compile("[ \t\u00a0]+$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    data: dict[str, Any]
+    lines: dict[Key, int]
+
+    def error(self, key: Key, message: str) -> RecipeError:
+        """An error at `key`, or at the nearest key above it that the file has."""
+        while key and key not in self.lines:
+            key = key[:-1]
+        return _error(self.path, self.lines.get(key, 1), message)
+
+
+def read(path: Path) -> Document:
+    text = INDENT.sub(lambda match: " " * len(match[0]), TRAILING.sub("", read_text(path)))
+    try:
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode):
+            example = "such as `defaults:` with `temperature: 0.5` indented below it"
+            raise _error(path, 1, f"a recipe is a set of `key: value` lines, {example}.")
+        reader = _Reader(path)
+        return Document(path, reader.value(root, ()), reader.lines)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        if error.context_mark and "while scanning" in (error.context or ""):
+            mark = error.context_mark  # Where the unfinished key or quotation began.
+        tab = "'\\t'" in (error.problem or "")
+        advice = "Use spaces, not tabs." if tab else "Check its indentation, colon and quotes."
+        line = mark.line + 1 if mark else 1
+        raise _error(path, line, f"not valid YAML ({error.problem}). {advice}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise _error(path, line, "this line has a control character. Remove it.") from None
+    except RecursionError:
+        raise _error(path, 1, "nested too deeply to be a recipe.") from None
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with its mark; any line ending."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise RecipeError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise RecipeError(f"{path} is over 1 MiB, too large for a recipe or a template.")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise _error(path, line, "this is not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def _error(path: Path, line: int, message: str) -> RecipeError:
+    return RecipeError(f"{path}, line {line}: {message}")
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines: dict[Key, int] = {}
+        self.scalars = yaml.SafeLoader("")
+
+    def value(self, node: yaml.Node, key: Key) -> Any:
+        if len(key) > MAX_DEPTH or len(self.lines) > MAX_VALUES:
+            raise self._error(node, "too large or too deeply nested to be a recipe.")
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise self._error(node, f"the tag {node.tag} means nothing in a recipe. Remove it.")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, key)
+        if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self.lines[*key, index] = item.start_mark.line + 1
+            return [self.value(item, (*key, index)) for index, item in enumerate(node.value)]
+        assert isinstance(node, yaml.ScalarNode)
+        return self._scalar(node)
+
+    def _mapping(self, node: yaml.MappingNode, key: Key) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for left, right in node.value:
+            if not isinstance(left, yaml.ScalarNode):
+                raise self._error(left, "a key must be a plain name.")
+            name = left.value
+            if key[-1:] == ("engine",):  # Flags may be written as on the command line.
+                name = name.removeprefix("--").replace("-", "_")
+            if name in result:
+                first = self.lines[*key, name]
+                raise self._error(left, f"`{name}` is already set on line {first}. Keep one.")
+            self.lines[*key, name] = left.start_mark.line + 1
+            result[name] = self.value(right, (*key, name))
+        return result
+
+    def _scalar(self, node: yaml.ScalarNode) -> Any:
+        text = node.value
+        if node.style:
+            return text
+        if text[:1] in ("“", "‘", "„"):
+            raise self._error(node, 'these are typographic quotes. Use plain ones: "like this".')
+        # YAML 1.1 would read 1e-3 as text, 010 as eight, 1:30 as ninety, and dates as dates.
+        try:
+            if DECIMAL.fullmatch(text):
+                return int(text)
+            if EXPONENT.fullmatch(text):
+                return float(text)
+            if ":" in text or not node.tag.endswith((":int", ":float", ":bool", ":null")):
+                return text
+            return self.scalars.construct_object(node)
+        except (ValueError, KeyError):
+            raise self._error(node, "this value cannot be read. Put it in quotes.") from None
+
+    def _error(self, node: yaml.Node, message: str) -> RecipeError:
+        return _error(self.path, node.start_mark.line + 1, message)

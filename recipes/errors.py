@@ -1,0 +1,44 @@
+"""What can go wrong with a recipe.
+
+RecipeError         the checkpoint or a recipe file cannot be used; for the operator
+RequestError        a request breaks the recipe's rules; for the client
+    OutOfBounds     a number outside its range
+    BadValue        a wrong type, key or choice
+"""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class RecipeError(Exception):
+    """One paragraph: the cause and the way out."""
+
+
+class RequestError(Exception):
+    """`param` is the request field at fault; the message says what is allowed."""
+
+    def __init__(self, param: str, message: str) -> None:
+        super().__init__(message)
+        self.param = param
+        self.message = message
+
+
+class OutOfBounds(RequestError):
+    pass
+
+
+class BadValue(RequestError):
+    pass
+
+
+def shown(value: object) -> str:
+    """A value as a message may quote it: escaped, and short whatever its size."""
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "an object"
+    text = str(value).lower() if isinstance(value, bool) else repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    matches = get_close_matches(word.lower(), list(known), n=1, cutoff=0.7)
+    return matches[0] if matches else None

@@ -1,0 +1,102 @@
+"""Which templates render a checkpoint's prompts, and which parser reads its tool calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from galley import templates
+from galley.recipes.checkpoint import Checkpoint
+from galley.recipes.document import read_text
+from galley.recipes.errors import closest
+from galley.recipes.layers import Layer, blame, speaker
+from galley.recipes.sampling import Entry
+from galley.recipes.schema import Settings
+
+TAUGHT_PARSER = "hermes"
+
+
+@dataclass(frozen=True)
+class Prompting:
+    template: str | None
+    tool_template: str | None
+    tool_parser: str | None
+    has_template: bool
+    entries: dict[str, Entry]
+
+
+def choose(
+    checkpoint: Checkpoint,
+    spec: Settings,
+    layers: Sequence[Layer],
+    given: str | None,
+    *,
+    teach: bool,
+) -> Prompting:
+    """`given` is the text of --chat-template."""
+    if spec.engine_builds_prompt:
+        built = {"template": Entry("built by the engine's code", "vLLM")}
+        return Prompting(given, None, spec.tool_parser, True, built)
+
+    own = checkpoint.chat_template
+    loaded = {
+        key: _load(layers, key, name)
+        for key in ("template", "fallback_template", "tool_template")
+        if (name := getattr(spec, key))
+    }
+    template: str | None
+    if given is not None:
+        template, entry = given, Entry("the operator's", "--chat-template")
+    elif "template" in loaded:
+        template, entry = loaded["template"]
+    elif own is None and "fallback_template" in loaded:
+        template, entry = loaded["fallback_template"]
+    else:
+        template, entry = None, Entry("the checkpoint's own" if own else None, "checkpoint")
+    entries = {"template": entry}
+    text = template or own
+
+    tool_template, parser = None, spec.tool_parser
+    if "tool_template" in loaded and not _outranked(spec, layers, given):
+        tool_template, entries["tool_template"] = loaded["tool_template"]
+    if teach and text and not spec.ocr and not tool_template:
+        if parser is None and not speaker(layers, ("tool_parser",)):
+            parser = TAUGHT_PARSER
+            entries["tool_parser"] = Entry(parser, "Galley: the recipe names no tool format")
+        # A recipe that names this parser vouches for any template that reads `tools` at all.
+        vouched = spec.tool_parser is not None and "tools" in templates.variables(text)
+        if parser == TAUGHT_PARSER and not vouched and not templates.writes_hermes_calls(text):
+            tool_template = templates.with_tools(text)
+            why = "Galley: the template has no tool format that is known"
+            entries["tool_template"] = Entry("the template, taught Hermes-style calls", why)
+    return Prompting(template, tool_template, parser, text is not None, entries)
+
+
+def _outranked(spec: Settings, layers: Sequence[Layer], given: str | None) -> bool:
+    """A built-in tool template is no use beside the operator's own template or parser."""
+    built_in = [layer for layer in layers if not layer.operator]
+    if blame(layers, ("tool_template",)).operator:
+        return False
+    template = speaker(layers, ("template",))
+    parser = speaker(built_in, ("tool_parser",))
+    return (
+        given is not None
+        or bool(spec.template and template and template.operator)
+        or spec.tool_parser != (parser.data["tool_parser"] if parser else None)
+    )
+
+
+def _load(layers: Sequence[Layer], key: str, name: str) -> tuple[str, Entry]:
+    layer = blame(layers, (key,))
+    entry = Entry(name, layer.origin, layer.source((key,)))
+    if name in templates.names():
+        return templates.load(name), entry
+    assert layer.document is not None
+    path = layer.document.path.parent / name
+    if "{" in name or not path.is_file():
+        guess = closest(name, templates.names())
+        hint = f"Did you mean `{guess}`?" if guess else f"Ours are {', '.join(templates.names())}."
+        message = f"`{key}` names neither a template of Galley's nor a file beside this one. {hint}"
+        raise layer.error((key,), message)
+    text = read_text(path)
+    if fault := templates.syntax_error(text):
+        raise layer.error((key,), f"{path} is not a valid Jinja template: {fault}.")
+    return text, entry

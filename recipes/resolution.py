@@ -1,0 +1,106 @@
+"""From a checkpoint and the operator's choices to the recipe in force."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from galley.recipes import catalog
+from galley.recipes.catalog import Choice
+from galley.recipes.checkpoint import Checkpoint
+from galley.recipes.errors import RecipeError, RequestError, closest
+from galley.recipes.layers import Layer, blame, settings
+from galley.recipes.recipe import Inputs, Recipe, build
+from galley.recipes.request import apply
+from galley.recipes.sampling import Entry, from_generation_config
+from galley.recipes.schema import Sampling
+
+OFF = "none"
+
+
+def resolve(
+    checkpoint: Checkpoint,
+    choice: str | None = None,
+    *,
+    generation_config: Mapping[str, Any] | None = None,
+    chat_template: str | None = None,
+    tool_parser: str | None = None,
+    reasoning_parser: str | None = None,
+) -> Recipe:
+    """`choice` is --recipe: None, "none", a built-in recipe's name or a file.
+
+    The keywords are the engine's flags of like names, where the operator gave them.
+    """
+    chosen = _choose(checkpoint, choice)
+    layers = chosen.layers
+    if tool_parser:
+        layers += (Layer("--tool-call-parser", {"tool_parser": tool_parser}, True),)
+    if reasoning_parser:
+        layers += (Layer("--reasoning-parser", {"reasoning_parser": reasoning_parser}, True),)
+    origin = "--generation-config"
+    if generation_config is None:
+        generation_config, origin = checkpoint.generation_config, "generation_config.json"
+    values = from_generation_config(generation_config)
+    generation = {name: Entry(value, origin) for name, value in values.items()}
+    recipe = build(
+        Inputs(chosen.name, checkpoint, layers, generation, chat_template, choice == OFF)
+    )
+    _check_retry(recipe)
+    return recipe
+
+
+def _choose(checkpoint: Checkpoint, choice: str | None) -> Choice:
+    if choice is None:
+        return catalog.match(checkpoint)
+    if choice == OFF:
+        return Choice(OFF)
+    path = os.path.expanduser(choice)
+    # A folder of the same name is most likely the checkpoint itself.
+    if os.path.exists(path) and not os.path.isdir(path):
+        return _extended(checkpoint, Path(path))
+    if found := catalog.named(choice):
+        return found
+    raise RecipeError(
+        f"--recipe {choice!r} is neither a file nor a built-in recipe. {_hint(choice)}"
+    )
+
+
+def _extended(checkpoint: Checkpoint, path: Path) -> Choice:
+    file = catalog.load(path, operator=True)
+    header = file.header
+    if header.architectures and not set(header.architectures) & set(checkpoint.architectures):
+        raise file.document.error(
+            ("architectures",),
+            f"this recipe is for {', '.join(header.architectures)}, but {checkpoint.name} is "
+            f"{', '.join(checkpoint.architectures) or 'of no stated architecture'}.",
+        )
+    base = catalog.named(header.extends) if header.extends else catalog.match(checkpoint)
+    if base is None:
+        message = f"`extends` names no built-in recipe. {_hint(header.extends or '')}"
+        raise file.document.error(("extends",), message)
+    # A mistake in a variant that does not apply today is still a mistake.
+    for other in file.choices():
+        settings((*base.layers, *other.layers))
+    return Choice(f"{base.name} + {path.name}", (*base.layers, *file.fit(checkpoint).layers))
+
+
+def _hint(name: str) -> str:
+    if guess := closest(name, [*catalog.names(), OFF]):
+        return f"Did you mean {guess}?"
+    return f"The built-in ones are {', '.join(catalog.names())}."
+
+
+def _check_retry(recipe: Recipe) -> None:
+    """The second try at a page is a request like any other; a fault in it should not wait."""
+    if not recipe.ocr or not recipe.ocr.retry:
+        return
+    known = [*Sampling.model_fields, "prompt", "vllm_xargs", "mm_processor_kwargs"]
+    try:
+        for name in recipe.ocr.retry:
+            if name not in known:
+                raise RequestError(name, f"`{name}` is not one of {', '.join(known)}.")
+        apply(recipe, recipe.ocr.retry, images=1)
+    except RequestError as error:
+        key = ("ocr", "retry", error.param.partition(".")[0])
+        message = f"in `ocr.retry`: {error} Set `retry` under `ocr:` in your file to change it."
+        raise blame(recipe.inputs.layers, key).error(key, message) from None

@@ -1,0 +1,178 @@
+"""Who wins for each request default, and the range that a request may move it in."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from galley.recipes.document import Key
+from galley.recipes.errors import RecipeError, shown
+from galley.recipes.layers import Layer, blame, speaker
+from galley.recipes.schema import Range, Sampling, Settings
+
+ENGINE = "vLLM"
+
+
+@dataclass(frozen=True)
+class Bound:
+    low: float
+    high: float
+    whole: bool = False
+    above_low: bool = False  # `low` itself is not allowed.
+    clamp: bool = False
+
+    def allows(self, value: float) -> bool:
+        return self.low <= value <= self.high and not (self.above_low and value == self.low)
+
+    def nearest(self, value: float) -> float | None:
+        """None below a range that has no least value."""
+        value = min(max(value, self.low), self.high)
+        return (int(value) if self.whole else value) if self.allows(value) else None
+
+    def __str__(self) -> str:
+        low, high = f"{self.low:.10g}", f"{self.high:.10g}"
+        if self.high == math.inf:
+            return f"above {low}" if self.above_low else f"at least {low}"
+        return f"above {low} and at most {high}" if self.above_low else f"from {low} to {high}"
+
+
+# The engine's own limits; a recipe can only narrow them.
+LIMITS = {
+    "temperature": Bound(0, 2),
+    "top_p": Bound(0, 1, above_low=True),
+    "top_k": Bound(-1, 2**31 - 1, whole=True),
+    "min_p": Bound(0, 1),
+    "repetition_penalty": Bound(0, math.inf, above_low=True),
+    "presence_penalty": Bound(-2, 2),
+    "frequency_penalty": Bound(-2, 2),
+    "max_tokens": Bound(1, math.inf, whole=True),
+}
+# What the engine does with a field that nobody sets.
+NEUTRAL = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "max_tokens": math.inf,
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    value: Any
+    origin: str
+    source: str | None = None
+
+
+def from_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that the engine would take from a generation config, under a request's names."""
+    values = {name: config.get(name) for name in LIMITS if name != "max_tokens"}
+    values["max_tokens"] = config.get("max_new_tokens")
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def bounds(spec: Settings, layers: Sequence[Layer]) -> dict[str, Bound]:
+    result = dict(LIMITS)
+    for name, limit in LIMITS.items():
+        given: Range | None = getattr(spec.bounds, name, None)
+        if given is None:
+            continue
+        bound = replace(limit, clamp=given.clamp)
+        for end, value in (("min", given.min), ("max", given.max)):
+            if value is None:
+                continue
+            if not limit.allows(value) or (limit.whole and value % 1):
+                kind = "a whole number, " if limit.whole else ""
+                key: Key = ("bounds", name, end)
+                message = f"`bounds.{name}.{end}` must be {kind}{limit}, but is {value:g}."
+                raise blame(layers, key).error(key, message)
+            is_min = end == "min"
+            bound = (
+                replace(bound, low=value, above_low=False) if is_min else replace(bound, high=value)
+            )
+        if bound.low > bound.high:
+            key = ("bounds", name)
+            raise blame(layers, key).error(key, f"in `bounds.{name}`, min is above max.")
+        result[name] = bound
+    return result
+
+
+def defaults(
+    layers: Sequence[Layer],
+    generation: Mapping[str, Entry],
+    ranges: Mapping[str, Bound],
+    thinking: bool | None,
+) -> dict[str, Entry]:
+    """Every default for one thinking mode (None: the model has no switch)."""
+    sections: list[Key] = [("defaults",), ("required",)]
+    if thinking is not None:
+        sections.append(("thinking", "enabled" if thinking else "disabled"))
+    built_in = [layer for layer in layers if not layer.operator]
+
+    result = {}
+    for name in Sampling.model_fields:
+        # From the weakest voice to the strongest.
+        entry = generation.get(name) or _said(built_in, ("defaults", name))
+        for section in sections[1:]:
+            entry = _said(built_in, (*section, name)) or entry
+        for layer in layers[len(built_in) :]:
+            for key in [(*section, name) for section in sections]:
+                if said := _said([layer], key):
+                    entry = said
+                    if name in ranges and not ranges[name].allows(said.value):
+                        message = f"`{name}` must be {ranges[name]}, but is {said.value}."
+                        raise layer.error(key, message)
+                elif layer.speaks(key) and entry and entry is not generation.get(name):
+                    # Null takes the recipe's value away; the checkpoint's is not the recipe's.
+                    taken = len(_path_to_null(layer, key)) == len(key)
+                    if taken or entry == _said(built_in, key):
+                        entry = generation.get(name)
+        if name in ranges:
+            entry = _within(name, entry or Entry(NEUTRAL[name], ENGINE), ranges[name])
+        if entry:
+            result[name] = entry
+    return result
+
+
+def _said(layers: Sequence[Layer], key: Key) -> Entry | None:
+    layer = speaker(layers, key)
+    if layer is None or _path_to_null(layer, key):
+        return None
+    value: Any = layer.data
+    for part in key:
+        value = value[part]
+    return Entry(
+        [value] if key[-1] == "stop" and isinstance(value, str) else value,
+        layer.origin,
+        layer.source(key),
+    )
+
+
+def _path_to_null(layer: Layer, key: Key) -> Key:
+    """The part of `key` that a layer which speaks of it sets to null; empty if none."""
+    node: Any = layer.data
+    for depth, part in enumerate(key, 1):
+        node = node[part]
+        if node is None:
+            return key[:depth]
+    return ()
+
+
+def _within(name: str, entry: Entry, bound: Bound) -> Entry:
+    """A weaker voice's default gives way to the bounds, or leaving a field out would dodge them."""
+    value = entry.value
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        if bound.whole and value != math.inf and value % 1 == 0:
+            value = int(value)
+        fits = not bound.whole or isinstance(value, int) or value == math.inf
+        if fits and bound.allows(value):
+            return replace(entry, value=value)
+        if fits and (nearest := bound.nearest(value)) is not None:
+            return Entry(nearest, f"{entry.origin}, moved into bounds", entry.source)
+    raise RecipeError(
+        f"{entry.origin} sets {name} to {shown(value)}, but it must be a number {bound}. Mend it, "
+        f"or set `{name}` under `defaults:` in a recipe file (--recipe)."
+    )

@@ -1,0 +1,21 @@
+"""Galley's chat templates, and what can be learnt about a checkpoint's by rendering it."""
+
+from galley.templates.library import load, names, with_tools
+from galley.templates.probe import (
+    render,
+    sample_prompt,
+    syntax_error,
+    variables,
+    writes_hermes_calls,
+)
+
+__all__ = [
+    "load",
+    "names",
+    "render",
+    "sample_prompt",
+    "syntax_error",
+    "variables",
+    "with_tools",
+    "writes_hermes_calls",
+]
