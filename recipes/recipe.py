@@ -8,6 +8,7 @@ from typing import Any
 
 from galley.recipes import prompting, sampling
 from galley.recipes.checkpoint import Checkpoint
+from galley.recipes.errors import RecipeError
 from galley.recipes.layers import Layer, blame, leaves, settings, speaker
 from galley.recipes.sampling import ENGINE, Bound, Entry
 from galley.recipes.schema import Mtp, Ocr, Repetition, Settings, Thinking
@@ -71,6 +72,12 @@ class Recipe:
     def from_operator(self, key: str) -> bool:
         layer = speaker(self.inputs.layers, tuple(key.split(".")))
         return layer is not None and layer.operator
+
+    def error(self, key: str, message: str) -> RecipeError:
+        """For a fault that only the engine can find: names the file and line that set `key`."""
+        path = tuple(key.split("."))
+        layer = speaker(self.inputs.layers, path)
+        return layer.error(path, message) if layer else RecipeError(message)
 
     def describe(self) -> list[dict[str, Any]]:
         return [
