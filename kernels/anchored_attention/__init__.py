@@ -1,0 +1,1 @@
+"""Paged attention over the whole prompt and the last W tokens."""
