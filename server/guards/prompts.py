@@ -1,0 +1,117 @@
+"""Bounds a prompt before it is validated, rendered or tokenised."""
+
+from typing import Any
+
+from galley.server.errors import invalid
+from galley.server.guards.admission import reserve
+from galley.server.guards.limits import Limits
+from galley.server.guards.rules import EngineFacts, check_token_ids, wrong
+
+# Prose has about 4 characters to a token and code about 3. Text that would need more than this
+# to fit the context is not worth the tokenizer's time, which all requests share.
+CHARS_PER_TOKEN = 32
+
+_BESIDE = ("system", "instructions", "documents", "suffix")
+_MEDIA = frozenset({"image_url", "audio_url", "video_url", "input_audio", "source"})
+# What a template may leave out, such as the reasoning of earlier turns.
+_OPTIONAL = frozenset(
+    {"reasoning", "reasoning_content", "thinking", "signature", "encrypted_content", "summary"}
+)
+
+
+def check_prompt(kind: str, body: dict[str, Any], limits: Limits, engine: EngineFacts) -> None:
+    if kind == "detokenize":
+        check_token_ids("tokens", body.get("tokens"), engine)
+        return
+    truncated = body.get("truncate_prompt_tokens") or body.get("truncation") == "auto"
+    context = None if truncated or kind == "tokenize" else engine.max_model_len
+    if kind == "completion":
+        field = "prompt"
+        texts, prompts = _split(body.get(field), limits, engine, context)
+        longest = max(map(len, texts), default=0)
+        total = sum(map(len, texts)) + prompts * _chars(body.get("suffix"))
+    else:
+        field = "input" if kind == "responses" else "messages"
+        if kind == "tokenize" and body.get("prompt") is not None:
+            if body.get(field) is not None:
+                raise invalid("Send `prompt` or `messages`, not both.", param="prompt")
+            field = "prompt"
+        else:
+            _check_messages(field, body.get(field), limits)
+        pieces = [body[name] for name in (field, *_BESIDE) if name in body]
+        longest = total = _chars(pieces)
+        if context is not None and total > context * CHARS_PER_TOKEN:
+            longest = _chars(pieces, _MEDIA | _OPTIONAL)
+        prompts = 1
+    if context is not None and longest > context * CHARS_PER_TOKEN:
+        raise _too_long(f"{longest:,} characters", context, field)
+    if total > limits.prompt_chars:
+        raise limits.exceeded("prompt_chars", f"The prompt has {total:,} characters", param=field)
+    if (sequences := prompts * int(body.get("n") or 1)) > 1:
+        _check_sequences(sequences, limits, "n")
+        reserve(sequences=sequences - 1)
+
+
+def _split(
+    prompt: Any, limits: Limits, engine: EngineFacts, context: int | None
+) -> tuple[list[str], int]:
+    """A completion's text prompts, and how many prompts it has of any kind."""
+    if isinstance(prompt, str):
+        return [prompt], 1
+    if not isinstance(prompt, list) or not prompt:
+        raise wrong("prompt", "a string, a list of token ids, or a list of either")
+    prompts: list[Any] = prompt if isinstance(prompt[0], str | list) else [prompt]
+    _check_sequences(len(prompts), limits, "prompt")
+    if all(isinstance(one, str) for one in prompts):
+        return prompts, len(prompts)
+    for ids in prompts:
+        if context is not None and isinstance(ids, list) and len(ids) > context:
+            raise _too_long(f"{len(ids):,} tokens", context, "prompt")
+        check_token_ids("prompt", ids, engine)
+    return [], len(prompts)
+
+
+def _check_messages(field: str, messages: Any, limits: Limits) -> None:
+    if field == "input" and isinstance(messages, str):
+        return
+    if not isinstance(messages, list) or not messages or set(map(type, messages)) != {dict}:
+        raise wrong(field, "a list of one or more objects")
+    count = len(messages)
+    for message in messages:
+        for name in ("content", "tool_calls"):
+            if isinstance(parts := message.get(name), list):
+                count += max(len(parts) - 1, 0)
+    if count > limits.messages:
+        what = f"There are {count:,} messages, counting each part of one"
+        raise limits.exceeded("messages", what, param=field)
+
+
+def _check_sequences(count: int, limits: Limits, param: str) -> None:
+    if count > limits.sequences:
+        raise limits.exceeded("sequences", f"The request asks for {count:,} choices", param=param)
+
+
+def _chars(value: Any, skipped: frozenset[str] = _MEDIA) -> int:
+    """The length of all text in `value`. Files are bounded in `media.py`."""
+    total, pending = 0, [value]
+    while pending:
+        value = pending.pop()
+        if type(value) is str:
+            total += len(value)
+        elif type(value) is list:
+            pending += value
+        elif type(value) is dict:
+            if skipped.isdisjoint(value):
+                pending += value.values()
+            else:
+                pending += (item for key, item in value.items() if key not in skipped)
+    return total
+
+
+def _too_long(size: str, context: int, param: str) -> Exception:
+    return invalid(
+        f"This model's maximum context length is {context} tokens, and the prompt has {size}. "
+        "Shorten it.",
+        param=param,
+        code="context_length_exceeded",
+    )

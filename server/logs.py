@@ -1,0 +1,101 @@
+"""One log format, text or JSON, for Galley, uvicorn and every process of vLLM."""
+
+import json
+import logging
+import logging.config
+import os
+import sys
+import time
+from contextvars import ContextVar
+from pathlib import Path
+
+import orjson
+
+REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
+
+# vLLM applies this file in each of its processes; `handler` then reads the two variables.
+_CONFIG = Path(__file__).with_name("logging.json")
+_FORMAT_VARIABLE = "GALLEY_LOG_FORMAT"
+_LEVEL_VARIABLE = "_GALLEY_LOG_LEVEL"
+# Newlines stay, for tracebacks, but indented: no text can pass for a record of its own.
+_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != 9}
+_ESCAPES[10] = "\n  "
+
+
+def configure(format: str = "text", level: str = "INFO") -> None:
+    """Call before vllm is imported, and give uvicorn `log_config=None, access_log=False`."""
+    os.environ[_FORMAT_VARIABLE] = format
+    os.environ[_LEVEL_VARIABLE] = level.upper()
+    if os.environ.get("VLLM_CONFIGURE_LOGGING") != "0":
+        os.environ.setdefault("VLLM_LOGGING_CONFIG_PATH", str(_CONFIG))
+    if format == "json":
+        # Progress bars are not records.
+        os.environ.setdefault("TQDM_DISABLE", "1")
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.config.dictConfig(json.loads(_CONFIG.read_text()))
+
+
+def handler() -> logging.Handler:
+    """The factory that logging.json names. It also sets the levels, which that file cannot know."""
+    level = os.environ.get(_LEVEL_VARIABLE, "INFO")
+    logging.getLogger("galley").setLevel(level)
+    logging.getLogger("vllm").setLevel(os.environ.get("VLLM_LOGGING_LEVEL", level).upper())
+    logging.getLogger("uvicorn").setLevel(max(logging.WARNING, logging.getLogger("galley").level))
+    logging.captureWarnings(True)
+    stream = logging.StreamHandler(sys.stdout)
+    as_json = os.environ.get(_FORMAT_VARIABLE) == "json"
+    stream.setFormatter(JsonFormatter() if as_json else TextFormatter())
+    if as_json:
+        _adopt_library_loggers()
+    return stream
+
+
+def _adopt_library_loggers() -> None:
+    """These print to stderr by themselves, once they have been imported."""
+    for name in ("transformers", "huggingface_hub"):
+        logger = logging.getLogger(name)
+        logger.handlers.clear()
+        logger.propagate = True
+
+
+class _Formatter(logging.Formatter):
+    def text(self, record: logging.LogRecord) -> str:
+        return record.getMessage().encode(errors="backslashreplace").decode()
+
+    def traceback(self, record: logging.LogRecord) -> str | None:
+        if not record.exc_info:
+            return None
+        return self.formatException(record.exc_info).encode(errors="backslashreplace").decode()
+
+
+class TextFormatter(_Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        text = self.text(record)
+        if (request_id := REQUEST_ID.get()) is not None:
+            text += f" [{request_id}]"
+        if (traceback := self.traceback(record)) is not None:
+            text += f"\n{traceback}"
+        if not text.isprintable():
+            text = text.translate(_ESCAPES)
+        clock = time.strftime("%m-%d %H:%M:%S", time.localtime(record.created))
+        source = record.name.partition(".")[0]
+        if record.processName != "MainProcess":
+            source += f" ({record.processName})"
+        return f"{clock} {record.levelname} {source}: {text}"
+
+
+class JsonFormatter(_Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        clock = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
+        entry = {
+            "time": f"{clock}.{int(record.msecs):03d}Z",
+            "level": record.levelname,
+            "logger": record.name,
+            "pid": record.process,
+            "message": self.text(record),
+            "request_id": REQUEST_ID.get(),
+            **getattr(record, "fields", {}),
+            "exception": self.traceback(record),
+        }
+        present = {name: value for name, value in entry.items() if value is not None}
+        return orjson.dumps(present, default=str).decode()

@@ -1,0 +1,55 @@
+"""The `galley_*` series. They share vLLM's registry, and add up over frontend processes.
+
+With several processes, PROMETHEUS_MULTIPROC_DIR must be set before this module is imported.
+"""
+
+import functools
+
+from prometheus_client import Counter, Gauge, Histogram
+
+ROUTES = frozenset(
+    {"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/ocr", "/v1/recipe"}
+    | {"/v1/messages", "/v1/messages/count_tokens", "/v1/models", "/tokenize", "/detokenize"}
+    | {"/health", "/health/live", "/health/ready", "/metrics", "/docs", "/openapi.json"}
+)
+
+REQUESTS = Counter(
+    "galley_requests",
+    "Finished HTTP requests; status 499 is a client that left.",
+    ["route", "status"],
+)
+DURATION = Histogram(
+    "galley_request_duration_seconds",
+    "From a request's first byte to its reply's last, for requests that were served.",
+    ["route"],
+    buckets=(0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280),
+)
+IN_FLIGHT = Gauge(
+    "galley_requests_in_flight",
+    "Admitted requests: being read, rendered, queued or answered.",
+    multiprocess_mode="livesum",
+)
+REFUSALS = Counter("galley_refusals", "Refused requests and dropped connections.", ["cause"])
+OCR_PAGES = Counter("galley_ocr_pages", "Pages read by /v1/ocr.", ["outcome"])
+OCR_LOOPS = Counter("galley_ocr_loops", "Generations that were stopped for repeating themselves.")
+
+
+def route_label(path: str) -> str:
+    if path in ROUTES:
+        return path
+    return "/v1/models/{id}" if path.startswith("/v1/models/") else "other"
+
+
+def record_request(route: str, status: int, seconds: float, refusal: str | None) -> None:
+    requests, duration = _series(route, status)
+    requests.inc()
+    # Refusals take no time, and would make an overloaded server look fast.
+    if status < 400:
+        duration.observe(seconds)
+    if refusal is not None:
+        REFUSALS.labels(refusal).inc()
+
+
+@functools.cache
+def _series(route: str, status: int) -> tuple[Counter, Histogram]:
+    return REQUESTS.labels(route, str(status)), DURATION.labels(route)
