@@ -1,0 +1,79 @@
+"""What the engine should do with these weights, worked out in plain torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional as F
+
+from benchmarks.tiny_deepseek.model import Model
+
+Tokens = Sequence[Sequence[int]]
+
+
+@torch.no_grad()
+def _logits(model: Model, texts: Tokens, k: int) -> list[torch.Tensor]:
+    tokens = torch.tensor(texts, device=model.lm_head.weight.device)
+    return model(F.pad(tokens, (0, k)), k)
+
+
+def acceptance(model: Model, prompts: Tokens, answers: Tokens, k: int) -> list[float]:
+    """The rate at each position, had `answers` been decoded greedily with k draft tokens.
+
+    A draft token counts only if those before it were right, so the true text can stand in for
+    them, and one pass gives every round. Prompts are of one length, and so are answers.
+    """
+    texts = [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]
+    drafted, accepted = [0] * k, [0] * k
+    for first in range(0, len(texts), 16):
+        batch = texts[first : first + 16]
+        guesses = torch.stack([each.argmax(-1) for each in _logits(model, batch, k)[1:]], -1)
+        for text, by_row in zip(batch, guesses.tolist(), strict=True):
+            row = len(prompts[0]) - 1
+            while truth := text[row + 2 : row + 2 + k]:
+                hits = [guess == token for guess, token in zip(by_row[row], truth, strict=False)]
+                kept = [*hits, False].index(False)
+                for position in range(len(truth)):
+                    drafted[position] += 1
+                    accepted[position] += position < kept
+                row += kept + 1
+    return [kept / tried for kept, tried in zip(accepted, drafted, strict=True)]
+
+
+def agreement(model: Model, texts: Tokens) -> float:
+    """How often the first draft token is the target's choice along text that people wrote.
+
+    A small model's own greedy text repeats itself, which flatters a draft. This does not.
+    """
+    target, draft = (each.argmax(-1) for each in _logits(model, texts, 1))
+    return (draft[:, :-1] == target[:, 1:]).float().mean().item()
+
+
+@torch.no_grad()
+def greedy(model: Model, prompts: Tokens, count: int) -> list[list[int]]:
+    tokens = torch.tensor(prompts, device=model.lm_head.weight.device)
+    for _ in range(count):
+        tokens = torch.cat([tokens, model(tokens, 0)[0][:, -1:].argmax(-1)], 1)
+    return tokens[:, -count:].tolist()
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Where two greedy answers first differ."""
+
+    prompt: int
+    position: int
+    tokens: tuple[int, int]
+    gap: float  # how far the worse of the two lies below the best logit, in float32
+
+
+def partings(model: Model, prompts: Tokens, ours: Tokens, theirs: Tokens) -> list[Parting]:
+    found = []
+    for index, (prompt, one, other) in enumerate(zip(prompts, ours, theirs, strict=True)):
+        for position, pair in enumerate(zip(one, other, strict=True)):
+            if pair[0] != pair[1]:
+                logits = _logits(model, [[*prompt, *one[:position]]], 0)[0][0, -1]
+                gap = (logits.max() - logits[list(pair)].min()).item()
+                found.append(Parting(index, position, pair, gap))
+                break
+    return found

@@ -1,0 +1,179 @@
+"""Multi-token prediction: decides whether it runs, and with how many draft tokens."""
+
+from typing import Any, get_args
+
+from vllm.config import VllmConfig
+from vllm.config.speculative import MTPModelTypes
+from vllm.platforms import current_platform
+from vllm.sampling_params import SamplingParams
+
+from galley.server.engine.launch import Launch
+from galley.server.engine.mtp import conflicts, draft, schedule
+from galley.server.engine.mtp.draft import Draft, NoDraft
+from galley.server.engine.mtp.monitor import AcceptanceMonitor
+from galley.server.errors import StartupError, invalid
+
+_SHORTHANDS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+}
+# vLLM treats a smaller min_p as 0.
+_MIN_P_EPSILON = 1e-5
+
+
+def configure(launch: Launch) -> None:
+    asked = launch.settings.mtp
+    if (config := _operators_config(launch)) is not None:
+        if asked != "auto":
+            raise StartupError(
+                f"--mtp {asked} and --speculative-config both say how to draft. Give only one."
+            )
+        _follow(launch, config)
+    elif asked == "off":
+        launch.note("mtp", "off", "--mtp off")
+    elif asked != "auto":
+        try:
+            _start(launch, asked, f"--mtp {asked}")
+        except NoDraft as reason:
+            raise StartupError(
+                f"--mtp {asked} cannot be used with {launch.args.model}: {reason}. "
+                "Mend that, or leave the flag out to serve without MTP."
+            ) from None
+    elif (k := _recipes_k(launch)) is None:
+        launch.note("mtp", "off", "the recipe names no MTP")
+    else:
+        try:
+            _start(launch, k, "the recipe names MTP")
+        except NoDraft as reason:
+            launch.note("mtp", "off", str(reason))
+
+
+def check(launch: Launch, vllm_config: VllmConfig) -> None:
+    if "step_advance" in launch.plugins and not vllm_config.use_v2_model_runner:
+        raise StartupError(
+            "These flags put vLLM on its V1 runner, but MTP was set up for V2. "
+            "Set VLLM_USE_V2_MODEL_RUNNER=0, or start with --mtp off."
+        )
+
+
+def admit(launch: Launch, params: SamplingParams) -> None:
+    if not launch.args.speculative_config:
+        return
+    used = {
+        "min_p": params.min_p > _MIN_P_EPSILON,
+        "logit_bias": bool(params.logit_bias),
+        "trace_decode_token_ids": params.trace_decode_token_ids is not None,
+    }
+    if field := next((name for name, is_used in used.items() if is_used), None):
+        way_out = "with --mtp off"
+        if launch.given & {"speculative_config", *_SHORTHANDS}:
+            way_out += " in place of --speculative-config"
+        raise invalid(
+            f"{field} cannot be combined with multi-token prediction or other speculative "
+            f"decoding. Leave it out, or start the server {way_out}.",
+            param=field,
+            code="unsupported_parameter",
+        )
+
+
+def _recipes_k(launch: Launch) -> int | None:
+    return launch.recipe.mtp.tokens if launch.recipe.mtp else None
+
+
+def _operators_config(launch: Launch) -> dict[str, Any] | None:
+    """--speculative-config, with vLLM's --spec-* shorthands folded in."""
+    args = launch.args
+    short = {flag: key for flag, key in _SHORTHANDS.items() if getattr(args, flag) is not None}
+    if args.speculative_config is None and not short:
+        return None
+    if not isinstance(args.speculative_config or {}, dict):
+        raise StartupError('--speculative-config takes a JSON object, such as {"method": "mtp"}.')
+    config = {k.replace("-", "_"): v for k, v in (args.speculative_config or {}).items()}
+    for flag, key in short.items():
+        if key in config:
+            name = flag.replace("_", "-")
+            raise StartupError(f"--{name} and --speculative-config both set {key}. Give only one.")
+        config[key] = getattr(args, flag)
+        setattr(args, flag, None)
+    return config
+
+
+def _follow(launch: Launch, config: dict[str, Any]) -> None:
+    """The operator's config is checked and completed, and gets no schedule of ours."""
+    origin = "--speculative-config"
+    method, model = config.get("method"), config.get("model")
+    is_mtp = method in get_args(MTPModelTypes)
+    if model not in (None, launch.args.model) or not (is_mtp or method is None):
+        # A draft that is not in this checkpoint is vLLM's to check.
+        launch.set("speculative_config", config, origin)
+        _count_drafts(launch)
+        if is_mtp:
+            launch.stat_loggers.append(AcceptanceMonitor)
+            launch.note("mtp", config.get("num_speculative_tokens", "on"), f"drafts by {model}")
+        else:
+            launch.note("mtp", "off", f"{origin} names another draft: {method or model}")
+        return
+    k = config.get("num_speculative_tokens", _recipes_k(launch) or 1)
+    if type(k) is not int or k < 1:
+        raise StartupError(
+            f"num_speculative_tokens in {origin} must be a positive integer, not {k!r}."
+        )
+    try:
+        found = _examine(launch, k)
+    except NoDraft as reason:
+        raise StartupError(
+            f"{origin} asks for MTP, which cannot be used with {launch.args.model}: {reason}. "
+            "Mend that, or leave the flag out to serve without MTP."
+        ) from None
+    _switch_on(launch, found, {**config, "method": "mtp", "num_speculative_tokens": k}, origin)
+
+
+def _start(launch: Launch, k: int, origin: str) -> None:
+    args = launch.args
+    for conflict in conflicts.with_our_config(launch):
+        raise NoDraft(conflict)
+    found = _examine(launch, k)
+    config: dict[str, Any] = {"method": "mtp", "num_speculative_tokens": k}
+    # Replicas must agree on k, V1 would give up its full graphs, and a draft of several layers
+    # always runs them all.
+    if conflicts.v2_runner() and args.data_parallel_size == 1 and min(found.layers, k) == 1:
+        # A recurrent state is kept in another form while drafting, so there k stays above 0.
+        ranges = schedule.by_batch_size(k, args.max_num_seqs, may_stop=not found.recurrent)
+        if ranges:
+            config["num_speculative_tokens_per_batch_size"] = ranges
+            origin += f"; k is {schedule.in_words(ranges)}"
+    _switch_on(launch, found, config, origin)
+
+
+def _examine(launch: Launch, k: int) -> Draft:
+    found = draft.describe(launch)
+    draft.check_length(found, k)
+    for conflict in conflicts.with_any_mtp(launch, found):
+        raise NoDraft(conflict)
+    if launch.args.load_format != "dummy":
+        draft.check_tensors(launch.checkpoint, found)
+    return found
+
+
+def _switch_on(launch: Launch, found: Draft, config: dict[str, Any], origin: str) -> None:
+    args, k = launch.args, config["num_speculative_tokens"]
+    # Left alone, vLLM would take the draft from the repository's main branch.
+    for name in ("revision", "code_revision"):
+        if getattr(args, name):
+            config.setdefault(name, getattr(args, name))
+    launch.set("speculative_config", config, origin)
+    launch.note("mtp", k, origin)
+    launch.stat_loggers.append(AcceptanceMonitor)
+    _count_drafts(launch)
+    # With k = 1 there is no step to advance, and context parallelism lays out slots differently.
+    sharded = args.decode_context_parallel_size * args.prefill_context_parallel_size > 1
+    steps = k > 1 and found.layers == 1 and not sharded
+    on_gpu = conflicts.v2_runner() and current_platform.is_cuda_alike()
+    if steps and on_gpu and launch.settings.kernels:
+        launch.enable("step_advance")
+
+
+def _count_drafts(launch: Launch) -> None:
+    launch.default("per_request_spec_decode_metrics", "summary", "draft counts in usage")
+    launch.enable("draft_counts")

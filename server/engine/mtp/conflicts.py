@@ -1,0 +1,71 @@
+"""What an operator may have asked for that cannot run together with MTP."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from vllm import envs
+from vllm.triton_utils import HAS_TRITON
+
+from galley.server.engine.features import blocker
+from galley.server.engine.launch import Launch
+from galley.server.engine.mtp.draft import Draft
+
+# Config keys that the draft is built from, too.
+_SHAPE = re.compile(
+    r"layers$|_size$|_dim$|_rank$|_heads$|experts|^rope_|^max_position|^index_topk$|_group$"
+    r"|^first_k_dense|^architectures$|^model_type$|^quantization_config$"
+)
+# vLLM looks for these in the draft's path, and lets them overrule method="mtp".
+_OTHER_DRAFTS = re.compile(r"eagle-|eagle3|dflash|dspark", re.IGNORECASE)
+_FLAGS = (
+    "kv_sharing_fast_prefill",
+    "enable_trace_replay",
+    "enable_dbo",
+    "hf_config_path",  # reaches only the target
+)
+
+
+def v2_runner() -> bool:
+    """vLLM's own choice, ahead of its config. What else would change it is a conflict."""
+    forced = envs.VLLM_USE_V2_MODEL_RUNNER
+    return bool(HAS_TRITON if forced is None else forced)
+
+
+def with_any_mtp(launch: Launch, draft: Draft) -> Iterator[str]:
+    args = launch.args
+    if "anchored" in launch.plugins:
+        yield "the anchored window is on"
+    if blocker.excludes_speculation(launch):
+        yield "vLLM's V1 runner, the one in use here, cannot combine it with the n-gram blocker"
+    if args.logits_processors and not v2_runner():
+        yield "vLLM's V1 runner cannot combine it with --logits-processors"
+    if getattr(args.structured_outputs_config, "backend", None) == "lm-format-enforcer":
+        yield "the lm-format-enforcer backend does not support it"
+    if isinstance(args.hf_overrides, Mapping):
+        for key in _reshaped(args.hf_overrides, draft.target):
+            yield f"--hf-overrides changes {key} in the model but not in its draft"
+    if word := _OTHER_DRAFTS.search(args.model):
+        yield f"vLLM takes a model with {word[0]!r} in its path for another kind of draft"
+
+
+def with_our_config(launch: Launch) -> Iterator[str]:
+    """An operator who writes the speculative config may know a way round these."""
+    args = launch.args
+    for name in (*_FLAGS, "watermark_config"):
+        if getattr(args, name):
+            yield f"it cannot be combined with --{name.replace('_', '-')}"
+    if args.ubatch_size > 1:
+        yield "it cannot be combined with --ubatch-size"
+    shipped = launch.checkpoint.generation_config if args.generation_config == "auto" else {}
+    defaults = [shipped | (args.override_generation_config or {}), *launch.recipe.defaults.values()]
+    if any(each.get("min_p") for each in defaults):
+        yield "min_p is set by default, so vLLM would refuse every request"
+
+
+def _reshaped(overrides: Mapping[str, Any], config: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in overrides.items():
+        if key == "text_config" and isinstance(value, Mapping):
+            yield from _reshaped(value, config)
+        elif _SHAPE.search(key) and config.get(key) != value:
+            yield key

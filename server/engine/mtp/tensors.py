@@ -1,0 +1,54 @@
+"""The names of a checkpoint's tensors, read without loading any of them."""
+
+import json
+from pathlib import Path
+
+from galley.recipes import Checkpoint
+from galley.recipes.checkpoint import read_json
+from galley.recipes.files import Folder
+
+# The safetensors format's own limit. Beyond it, the first eight bytes are not a length.
+_MAX_HEADER = 100_000_000
+
+
+class Unreadable(Exception):
+    """Why the names cannot be had."""
+
+
+def tensor_names(checkpoint: Checkpoint) -> set[str]:
+    root = checkpoint.files.root if isinstance(checkpoint.files, Folder) else None
+    if index := checkpoint.path("model.safetensors.index.json"):
+        weight_map = _weight_map(index)
+        if root is None:
+            return set(weight_map)
+        # An index often outlives the shard, or the tensors, that a conversion dropped.
+        shards = [root / str(name) for name in set(weight_map.values())]
+        return {name for shard in shards if shard.is_file() for name in _header(shard)}
+    if root is not None and (shards := sorted(root.glob("*.safetensors"))):
+        return {name for shard in shards for name in _header(shard)}
+    if single := checkpoint.path("model.safetensors"):
+        return set(_header(single))
+    if index := checkpoint.path("pytorch_model.bin.index.json"):
+        return set(_weight_map(index))
+    raise Unreadable("the checkpoint has no safetensors file or index to show its tensors' names")
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise Unreadable(f"{index} has no weight_map")
+    return weight_map
+
+
+def _header(shard: Path) -> list[str]:
+    try:
+        with shard.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length)) if length <= _MAX_HEADER else None
+    except OSError as error:
+        raise Unreadable(f"{shard} cannot be read ({error.strerror})") from None
+    except ValueError:
+        header = None
+    if not isinstance(header, dict):
+        raise Unreadable(f"{shard} is not a safetensors file (a Git LFS pointer, or cut short?)")
+    return [name for name in header if name != "__metadata__"]
