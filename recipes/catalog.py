@@ -1,5 +1,6 @@
 """Recipe files: the built-in ones in models/, and which of them fits a checkpoint."""
 
+import fnmatch
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -57,6 +58,8 @@ def load(path: Path, *, operator: bool) -> RecipeFile:
 
     own, rest = _split(file.data, Header)
     header = validated(Header, Layer("", own, document=file))
+    if header.extends and not operator:
+        raise file.error(("extends",), "only an operator's file may extend another recipe.")
     name = header.name or path.stem
     base = layer(name, rest, (), header.sources)
     variants = []
@@ -77,7 +80,7 @@ def built_in(path: Path) -> RecipeFile:
 def files(mentioning: str = "") -> Iterator[RecipeFile]:
     # Parsing every file would be most of the time that `galley recipe` takes.
     for path in sorted(FOLDER.glob("*.yaml")):
-        if mentioning in path.read_text(encoding="utf-8"):
+        if mentioning == path.stem or mentioning in path.read_text(encoding="utf-8"):
             yield built_in(path)
 
 
@@ -104,15 +107,15 @@ def _split(data: dict[str, Any], model: type[Header | Variant]) -> tuple[Any, An
 
 
 def _holds(when: When, checkpoint: Checkpoint) -> bool:
-    config = checkpoint.text_config | checkpoint.config
+    configs = (checkpoint.config, checkpoint.text_config)
     template = checkpoint.chat_template or ""
     ending = when.prompt_ends_with
     return (
-        all(config.get(key) == value for key, value in when.config.items())
-        and all(any(key.startswith(start) for key in config) for start in when.config_has)
+        all(any(c.get(key) == value for c in configs) for key, value in when.config.items())
+        and all(any(fnmatch.filter(c, pattern) for c in configs) for pattern in when.config_has)
         and all(text in template for text in when.template_has)
         and all(name in templates.variables(template) for name in when.template_reads)
         and (ending is None or templates.sample_prompt(template).rstrip().endswith(ending))
-        and all(checkpoint.path(filename) for filename in when.files)
+        and all(fnmatch.filter(checkpoint.files.names(), pattern) for pattern in when.files)
         and all(checkpoint.token_id(text) is not None for text in when.tokens)
     )

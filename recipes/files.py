@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -13,6 +14,8 @@ HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 class Files(Protocol):
     def path(self, filename: str) -> Path | None: ...
 
+    def names(self) -> list[str]: ...
+
 
 class Folder:
     def __init__(self, root: Path) -> None:
@@ -21,6 +24,9 @@ class Folder:
     def path(self, filename: str) -> Path | None:
         path = self.root / filename
         return path if path.is_file() else None
+
+    def names(self) -> list[str]:
+        return os.listdir(self.root)
 
 
 class Hub:
@@ -46,7 +52,26 @@ class Hub:
             return None
         if (self.root / ".no_exist" / commit / filename).is_file():
             return None
+        if (listed := self._cached_listing()) is not None and filename not in listed:
+            return None
         return self._download(filename, commit)
+
+    def names(self) -> list[str]:
+        if (listed := self._cached_listing()) is not None:
+            return listed
+        from huggingface_hub import list_repo_files
+
+        try:
+            return list(list_repo_files(self.repo, revision=self._commit()))
+        except Exception:  # Offline, in whichever way: the engine, too, sees only what is cached.
+            return [path.name for path in (self.root / "snapshots" / self._commit()).glob("*")]
+
+    def _cached_listing(self) -> list[str] | None:
+        try:
+            tree = json.loads((self.root / "trees" / f"{self._commit()}.json").read_bytes())
+            return list(tree["files"]) if tree["format_version"] == 1 else None
+        except (OSError, ValueError, KeyError):
+            return None
 
     def _commit(self) -> str:
         ref = self.root / "refs" / self.revision

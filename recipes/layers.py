@@ -8,12 +8,12 @@ from pydantic import BaseModel, ValidationError
 
 from galley.recipes.document import Document, Key
 from galley.recipes.errors import RecipeError
-from galley.recipes.mistakes import explain
+from galley.recipes.mistakes import dotted, explain
 from galley.recipes.schema import Settings
 
 Model = TypeVar("Model", bound=BaseModel)
-# Sections whose values are the engine's or a template's own, and are replaced whole.
-OPAQUE = (("engine",), ("template_kwargs",), ("ocr", "retry"))
+# Sections in which a value that is itself an object is replaced whole.
+OPAQUE = (("engine",), ("template_kwargs",), ("ocr",))
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Layer:
         return RecipeError(f"{self.origin}: {message}")
 
     def source(self, key: Key) -> str | None:
-        return self.sources.get(str(key[0])) or self.sources.get("other")
+        names = (dotted(key), dotted(key[:1]), "other")
+        return next((self.sources[name] for name in names if name in self.sources), None)
 
     def speaks(self, key: Key) -> bool:
         """Whether it sets `key`, or takes away a section that holds it."""
@@ -76,7 +77,7 @@ def leaves(data: Mapping[str, Any], above: Key = ()) -> Iterator[tuple[Key, Any]
     for name, value in data.items():
         if isinstance(value, dict) and above not in OPAQUE:
             yield from leaves(value, (*above, name))
-        elif value is not None:
+        else:
             yield (*above, name), list(value) if isinstance(value, tuple) else value
 
 

@@ -1,5 +1,6 @@
 """Which templates render a checkpoint's prompts, and which parser reads its tool calls."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from galley.recipes.sampling import Entry
 from galley.recipes.schema import Settings
 
 TAUGHT_PARSER = "hermes"
+JINJA_MODES = ("auto", "hf", "slow")
 
 
 @dataclass(frozen=True)
@@ -32,13 +34,18 @@ def choose(
     teach: bool,
 ) -> Prompting:
     """`given` is the text of --chat-template."""
-    if spec.engine_builds_prompt:
+    mode = (spec.engine or {}).get("tokenizer_mode") or "auto"
+    if spec.engine_builds_prompt or mode not in JINJA_MODES:
+        for key in ("template", "tool_template", "fallback_template"):
+            if getattr(spec, key) and (layer := blame(layers, (key,))).operator:
+                message = f"`{key}` would not be used: vLLM builds this model's prompts in code."
+                raise layer.error((key,), message)
         built = {"template": Entry("built by the engine's code", "vLLM")}
         return Prompting(given, None, spec.tool_parser, True, built)
 
     own = checkpoint.chat_template
     loaded = {
-        key: _load(layers, key, name)
+        key: _load(layers, key, name, own)
         for key in ("template", "fallback_template", "tool_template")
         if (name := getattr(spec, key))
     }
@@ -84,14 +91,18 @@ def _outranked(spec: Settings, layers: Sequence[Layer], given: str | None) -> bo
     )
 
 
-def _load(layers: Sequence[Layer], key: str, name: str) -> tuple[str, Entry]:
+def _load(layers: Sequence[Layer], key: str, name: str, own: str | None) -> tuple[str, Entry]:
     layer = blame(layers, (key,))
     entry = Entry(name, layer.origin, layer.source((key,)))
     if name in templates.names():
-        return templates.load(name), entry
+        text = templates.load(name)
+        if own is None and templates.CHECKPOINTS_OWN in text:
+            message = f"`{name}` builds on the checkpoint's own template, and it has none."
+            raise layer.error((key,), message)
+        return text.replace(templates.CHECKPOINTS_OWN, own or ""), entry
     assert layer.document is not None
     path = layer.document.path.parent / name
-    if "{" in name or not path.is_file():
+    if not os.path.isfile(path):
         guess = closest(name, templates.names())
         hint = f"Did you mean `{guess}`?" if guess else f"Ours are {', '.join(templates.names())}."
         message = f"`{key}` names neither a template of Galley's nor a file beside this one. {hint}"

@@ -10,6 +10,7 @@ from galley.recipes import prompting, sampling
 from galley.recipes.checkpoint import Checkpoint
 from galley.recipes.errors import RecipeError
 from galley.recipes.layers import Layer, blame, leaves, settings, speaker
+from galley.recipes.mistakes import dotted
 from galley.recipes.sampling import ENGINE, Bound, Entry
 from galley.recipes.schema import Mtp, Ocr, Repetition, Settings, Thinking
 
@@ -50,7 +51,7 @@ class Recipe:
     has_template: bool
     template_kwargs: dict[str, Any]
     thinking: Thinking | None
-    reasoning_efforts: tuple[str, ...] | None
+    reasoning_efforts: tuple[str, ...]
     defaults: dict[bool | None, dict[str, Any]]  # By thinking mode; None where there is no switch.
     bounds: dict[str, Bound]
     mtp: Mtp | None
@@ -76,7 +77,7 @@ class Recipe:
     def error(self, key: str, message: str) -> RecipeError:
         """For a fault that only the engine can find: names the file and line that set `key`."""
         path = tuple(key.split("."))
-        layer = speaker(self.inputs.layers, path)
+        layer = speaker(self.inputs.layers, path) or speaker(self.inputs.layers, path[:-1])
         return layer.error(path, message) if layer else RecipeError(message)
 
     def describe(self) -> list[dict[str, Any]]:
@@ -95,6 +96,8 @@ class Recipe:
         data: dict[str, Any] = {"defaults": sampling.from_generation_config(values)}
         if kwargs := values.get("chat_template_kwargs"):
             data["template_kwargs"] = dict(kwargs)
+        if not any(data.values()):
+            return self
         layers = (*self.inputs.layers, Layer(origin, data, operator=True))
         return build(replace(self.inputs, layers=layers))
 
@@ -160,10 +163,16 @@ def _present(values: Mapping[str, Any] | None) -> dict[str, Any]:
 def _as_written(spec: Settings, layers: tuple[Layer, ...]) -> dict[str, Entry]:
     entries = {}
     for key, value in leaves(spec.model_dump(exclude=WORKED_OUT)):
+        if value is None:
+            continue
         if layer := speaker(layers, key):
-            entries[".".join(map(str, key))] = Entry(value, layer.origin, layer.source(key))
+            entries[dotted(key)] = Entry(value, layer.origin, layer.source(key))
         elif value != []:
-            entries[".".join(map(str, key))] = Entry(value, "Galley")
+            entries[dotted(key)] = Entry(value, "Galley")
+    for layer in layers:  # What the operator took away is worth showing too.
+        for key, value in leaves(layer.data) if layer.operator else ():
+            if value is None and key[0] not in WORKED_OUT and speaker(layers, key) is layer:
+                entries[dotted(key)] = Entry(None, layer.origin)
     return entries
 
 

@@ -87,22 +87,22 @@ def _template_kwargs(
                 message = f"This model's reasoning_effort is one of {choices}; got {shown(value)}."
                 raise BadValue(param, message)
 
-    if recipe.engine.get("tokenizer_mode") == "mistral":
-        if kwargs:
-            raise BadValue(name, f"This model has no Jinja template, so it takes no {name}.")
-        if given is not None:
-            values[name] = None  # The engine refuses even an empty object.
-        return recipe.thinking.default if recipe.thinking else None
-
     thinking = None
     if recipe.thinking:
         thinking = _switch(kwargs, recipe.thinking.switches)
         if thinking is None:
             effort = kwargs.get("reasoning_effort") if effort is None else effort
             thinking = recipe.thinking.default if effort is None else effort != "none"
+    if recipe.engine.get("tokenizer_mode") == "mistral":
+        if kwargs:
+            raise BadValue(name, f"This model has no Jinja template, so it takes no {name}.")
+        if given is not None:
+            values[name] = None  # The engine refuses even an empty object.
+        return thinking
+    if recipe.thinking:
         # The template and the parser must agree, whichever key each of them reads.
         for key in (*recipe.thinking.switches, *SWITCHES):
-            if key in recipe.thinking.switches or key in recipe.template_kwargs:
+            if key in recipe.template_kwargs:
                 kwargs[key] = thinking
     if recipe.template_kwargs:
         values[name] = recipe.template_kwargs | kwargs

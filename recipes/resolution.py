@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,14 @@ from galley.recipes import catalog
 from galley.recipes.catalog import Choice
 from galley.recipes.checkpoint import Checkpoint
 from galley.recipes.errors import RecipeError, RequestError, closest
-from galley.recipes.layers import Layer, blame, settings
+from galley.recipes.layers import Layer, settings
 from galley.recipes.recipe import Inputs, Recipe, build
 from galley.recipes.request import apply
 from galley.recipes.sampling import Entry, from_generation_config
 from galley.recipes.schema import Sampling
 
 OFF = "none"
+RETRY_FIELDS = (*Sampling.model_fields, "seed", "vllm_xargs", "mm_processor_kwargs")
 
 
 def resolve(
@@ -26,6 +28,7 @@ def resolve(
     chat_template: str | None = None,
     tool_parser: str | None = None,
     reasoning_parser: str | None = None,
+    tokenizer_mode: str | None = None,
 ) -> Recipe:
     """`choice` is --recipe: None, "none", a built-in recipe's name or a file.
 
@@ -37,6 +40,8 @@ def resolve(
         layers += (Layer("--tool-call-parser", {"tool_parser": tool_parser}, True),)
     if reasoning_parser:
         layers += (Layer("--reasoning-parser", {"reasoning_parser": reasoning_parser}, True),)
+    if tokenizer_mode and tokenizer_mode != "auto":
+        layers += (Layer("--tokenizer-mode", {"engine": {"tokenizer_mode": tokenizer_mode}}, True),)
     origin = "--generation-config"
     if generation_config is None:
         generation_config, origin = checkpoint.generation_config, "generation_config.json"
@@ -45,8 +50,7 @@ def resolve(
     recipe = build(
         Inputs(chosen.name, checkpoint, layers, generation, chat_template, choice == OFF)
     )
-    _check_retry(recipe)
-    return recipe
+    return _with_sound_retry(recipe)
 
 
 def _choose(checkpoint: Checkpoint, choice: str | None) -> Choice:
@@ -90,17 +94,20 @@ def _hint(name: str) -> str:
     return f"The built-in ones are {', '.join(catalog.names())}."
 
 
-def _check_retry(recipe: Recipe) -> None:
+def _with_sound_retry(recipe: Recipe) -> Recipe:
     """The second try at a page is a request like any other; a fault in it should not wait."""
     if not recipe.ocr or not recipe.ocr.retry:
-        return
-    known = [*Sampling.model_fields, "prompt", "vllm_xargs", "mm_processor_kwargs"]
+        return recipe
     try:
-        for name in recipe.ocr.retry:
-            if name not in known:
-                raise RequestError(name, f"`{name}` is not one of {', '.join(known)}.")
+        for name in recipe.ocr.retry.keys() - RETRY_FIELDS:
+            raise RequestError(name, f"`{name}` is not one of {', '.join(RETRY_FIELDS)}.")
         apply(recipe, recipe.ocr.retry, images=1)
     except RequestError as error:
-        key = ("ocr", "retry", error.param.partition(".")[0])
-        message = f"in `ocr.retry`: {error} Set `retry` under `ocr:` in your file to change it."
-        raise blame(recipe.inputs.layers, key).error(key, message) from None
+        key = "ocr.retry." + error.param.partition(".")[0]
+        if recipe.from_operator("ocr.retry"):
+            raise recipe.error(key, f"in `ocr.retry`, {error}") from None
+        off = Layer(
+            "Galley: the built-in one does not fit your file", {"ocr": {"retry": None}}, True
+        )
+        recipe = build(replace(recipe.inputs, layers=(*recipe.inputs.layers, off)))
+    return recipe

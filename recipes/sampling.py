@@ -19,6 +19,7 @@ class Bound:
     high: float
     whole: bool = False
     above_low: bool = False  # `low` itself is not allowed.
+    zero_is_all: bool = False  # 0 and -1 mean no limit, and so lie above any maximum.
     clamp: bool = False
 
     def allows(self, value: float) -> bool:
@@ -26,6 +27,8 @@ class Bound:
 
     def nearest(self, value: float) -> float | None:
         """None below a range that has no least value."""
+        if self.zero_is_all and value < 1 <= self.low:
+            value = self.high
         value = min(max(value, self.low), self.high)
         return (int(value) if self.whole else value) if self.allows(value) else None
 
@@ -40,7 +43,7 @@ class Bound:
 LIMITS = {
     "temperature": Bound(0, 2),
     "top_p": Bound(0, 1, above_low=True),
-    "top_k": Bound(-1, 2**31 - 1, whole=True),
+    "top_k": Bound(-1, 2**31 - 1, whole=True, zero_is_all=True),
     "min_p": Bound(0, 1),
     "repetition_penalty": Bound(0, math.inf, above_low=True),
     "presence_penalty": Bound(-2, 2),
@@ -82,17 +85,17 @@ def bounds(spec: Settings, layers: Sequence[Layer]) -> dict[str, Bound]:
             continue
         bound = replace(limit, clamp=given.clamp)
         for end, value in (("min", given.min), ("max", given.max)):
-            if value is None:
-                continue
-            if not limit.allows(value) or (limit.whole and value % 1):
+            if value is not None and (not limit.allows(value) or (limit.whole and value % 1)):
                 kind = "a whole number, " if limit.whole else ""
                 key: Key = ("bounds", name, end)
                 message = f"`bounds.{name}.{end}` must be {kind}{limit}, but is {value:g}."
                 raise blame(layers, key).error(key, message)
-            is_min = end == "min"
-            bound = (
-                replace(bound, low=value, above_low=False) if is_min else replace(bound, high=value)
-            )
+        if given.min is not None:
+            bound = replace(bound, low=given.min, above_low=False)
+        if given.max is not None:
+            bound = replace(bound, high=given.max)
+            if bound.zero_is_all:
+                bound = replace(bound, low=max(bound.low, 1))
         if bound.low > bound.high:
             key = ("bounds", name)
             raise blame(layers, key).error(key, f"in `bounds.{name}`, min is above max.")
@@ -119,17 +122,15 @@ def defaults(
         for section in sections[1:]:
             entry = _said(built_in, (*section, name)) or entry
         for layer in layers[len(built_in) :]:
-            for key in [(*section, name) for section in sections]:
+            keys = [key for section in sections if layer.speaks(key := (*section, name))]
+            if keys:  # Null takes away the recipe's value, which leaves the checkpoint's.
+                entry = generation.get(name)
+            for key in keys:
                 if said := _said([layer], key):
-                    entry = said
                     if name in ranges and not ranges[name].allows(said.value):
                         message = f"`{name}` must be {ranges[name]}, but is {said.value}."
                         raise layer.error(key, message)
-                elif layer.speaks(key) and entry and entry is not generation.get(name):
-                    # Null takes the recipe's value away; the checkpoint's is not the recipe's.
-                    taken = len(_path_to_null(layer, key)) == len(key)
-                    if taken or entry == _said(built_in, key):
-                        entry = generation.get(name)
+                    entry = said
         if name in ranges:
             entry = _within(name, entry or Entry(NEUTRAL[name], ENGINE), ranges[name])
         if entry:
@@ -138,27 +139,15 @@ def defaults(
 
 
 def _said(layers: Sequence[Layer], key: Key) -> Entry | None:
-    layer = speaker(layers, key)
-    if layer is None or _path_to_null(layer, key):
+    if (layer := speaker(layers, key)) is None:
         return None
     value: Any = layer.data
     for part in key:
-        value = value[part]
-    return Entry(
-        [value] if key[-1] == "stop" and isinstance(value, str) else value,
-        layer.origin,
-        layer.source(key),
-    )
-
-
-def _path_to_null(layer: Layer, key: Key) -> Key:
-    """The part of `key` that a layer which speaks of it sets to null; empty if none."""
-    node: Any = layer.data
-    for depth, part in enumerate(key, 1):
-        node = node[part]
-        if node is None:
-            return key[:depth]
-    return ()
+        if (value := value[part]) is None:
+            return None
+    if key[-1] == "stop" and isinstance(value, str):
+        value = [value]
+    return Entry(value, layer.origin, layer.source(key))
 
 
 def _within(name: str, entry: Entry, bound: Bound) -> Entry:

@@ -11,8 +11,10 @@ MIN_CROPS = 2
 
 
 def _tuple(value: object) -> object:
-    """A list, or one word standing for a list of one."""
-    return tuple(value) if isinstance(value, list) else (value,) if type(value) is str else value
+    """One word may stand for a list of one, and null for an empty list."""
+    if isinstance(value, str):
+        return (value,)
+    return () if value is None else tuple(value) if isinstance(value, list) else value
 
 
 def _text(value: object) -> object:
@@ -65,9 +67,9 @@ class Bounds(Strict):
 
 
 class Thinking(Strict):
-    """For a model that a template variable switches between thinking and not."""
+    """For a model that can be told to think or not."""
 
-    switches: Annotated[Words, Field(min_length=1)]
+    switches: Words = ()  # The template variables that say so; `reasoning_effort` always does.
     default: bool
     enabled: Sampling | None = None
     disabled: Sampling | None = None
@@ -148,7 +150,7 @@ class Settings(Strict):
     defaults: Sampling | None = None
     required: Sampling | None = None
     thinking: Thinking | None = None
-    reasoning_efforts: Words | None = None
+    reasoning_efforts: Words = ()
     bounds: Bounds | None = None
     mtp: Mtp | None = None
     blocker: BlockerSpec | None = None

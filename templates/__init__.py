@@ -1,6 +1,6 @@
 """Galley's chat templates, and what can be learnt about a checkpoint's by rendering it."""
 
-from galley.templates.library import load, names, with_tools
+from galley.templates.library import CHECKPOINTS_OWN, load, names, with_tools
 from galley.templates.probe import (
     render,
     sample_prompt,
@@ -10,6 +10,7 @@ from galley.templates.probe import (
 )
 
 __all__ = [
+    "CHECKPOINTS_OWN",
     "load",
     "names",
     "render",

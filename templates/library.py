@@ -1,10 +1,14 @@
 """The templates in this folder, by name. A recipe says which one an architecture uses."""
 
+import re
 from pathlib import Path
 
 from galley.templates.probe import shows_system_message
 
 FOLDER = Path(__file__).parent
+# The engine takes a template as one text and has no loader, so includes are filled in here.
+INCLUDE = re.compile(r"\{% include '(\w+)\.jinja' %\}\n")
+CHECKPOINTS_OWN = "{% include checkpoint_template %}\n"
 
 
 def names() -> list[str]:
@@ -12,7 +16,8 @@ def names() -> list[str]:
 
 
 def load(name: str) -> str:
-    return (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    text = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    return INCLUDE.sub(lambda match: load(match[1]), text)
 
 
 def with_tools(template: str) -> str:

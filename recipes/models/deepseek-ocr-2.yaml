@@ -20,7 +20,8 @@ ocr:
     vllm_xargs: {ngram_size: 20, window_size: 1024}
 
 sources:
-  engine: github.com/vllm-project/recipes, DeepSeek-OCR
+  engine: github.com/vllm-project/recipes, DeepSeek-OCR-2
   plugins: Galley's own
   repetition: Galley's choice, not tuned on real pages
+  ocr.retry: Galley's choice, not tuned on real pages
   other: github.com/deepseek-ai/DeepSeek-OCR-2

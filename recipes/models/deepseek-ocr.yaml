@@ -24,4 +24,5 @@ sources:
   engine: github.com/vllm-project/recipes, DeepSeek-OCR
   plugins: Galley's own
   repetition: Galley's choice, not tuned on real pages
+  ocr.retry: Galley's choice, not tuned on real pages
   other: github.com/deepseek-ai/DeepSeek-OCR

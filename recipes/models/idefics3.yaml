@@ -9,9 +9,10 @@ variants:
     ocr:
       prompt: Convert this page to docling.
       format: doctags
-      retry: {repetition_penalty: 1.1}
+      retry: {temperature: 0.3, seed: 0, repetition_penalty: 1.05}
     sources:
       repetition: Galley's choice, not tuned on real pages
+      ocr.retry: Galley's choice, not tuned on real pages
       other: huggingface.co/ibm-granite/granite-docling-258M
 
   # Its makers give no sampling values.

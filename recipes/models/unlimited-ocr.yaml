@@ -25,7 +25,8 @@ ocr:
     vllm_xargs: {ngram_size: 20, window_size: 1024}
 
 sources:
-  engine: vLLM 0.32, model_executor/models/config.py and renderers/base.py
+  engine: github.com/vllm-project/recipes, Unlimited-OCR
   plugins: Galley's own
   repetition: Galley's choice, not tuned on real pages
+  ocr.retry: Galley's choice, not tuned on real pages
   other: huggingface.co/baidu/Unlimited-OCR

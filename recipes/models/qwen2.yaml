@@ -1,0 +1,20 @@
+version: 1
+architectures: [Qwen2ForCausalLM]
+fallback_template: chatml
+sources:
+  fallback_template: the format of Qwen's own templates
+  other: vLLM's guide to tool calling
+
+variants:
+  - name: deepseek-r1-distill-qwen
+    when: {template_has: [<｜Assistant｜>]}
+    reasoning_parser: deepseek_r1
+    fallback_template: deepseek_r1
+    defaults: {temperature: 0.6, top_p: 0.95}
+    sources:
+      reasoning_parser: vLLM's guide to reasoning outputs
+      other: github.com/deepseek-ai/DeepSeek-R1
+
+  - name: qwen2.5
+    when: {template_has: ["<|im_start|>", <tool_call>]}
+    tool_parser: hermes
