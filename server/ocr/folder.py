@@ -1,0 +1,176 @@
+"""The output folder of `galley ocr`, which is also its record of what is done.
+
+NAME.md                     written once every page is there
+NAME.pages/source.json      the format's version, the input and how it is read
+NAME.pages/0001.json        a page; written last, so its figures are there too
+NAME.pages/0001-1.jpeg      its figures
+NAME.pages/0001-boxes.png   with --boxes
+"""
+
+import base64
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from pydantic import ValidationError
+
+from galley.server.ocr.schema import OcrPage
+
+VERSION = 1
+SUFFIXES = (".pdf", ".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".gif", ".bmp")
+
+_OURS = re.compile(r"\d{4,}(\.json|-\d+\.jpeg|-boxes\.png)")
+_FIGURE = re.compile(r"!\[(img-\d+\.jpeg)\]\(\1\)")
+
+
+class FolderError(Exception):
+    """The cause and the way out, for the user."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    path: str
+    sha256: str
+    model: str
+    image_mode: str | None
+
+
+def find_inputs(arguments: Sequence[Path]) -> tuple[dict[Path, Path], list[Path]]:
+    """Each input file by its name in the output folder, and the files passed over."""
+    inputs: dict[Path, Path] = {}
+    others = []
+    for argument in arguments:
+        if not argument.exists():
+            raise FolderError(f"{argument} does not exist.")
+        parent = Path(os.path.abspath(argument)).parent
+        for path in _walk(argument) if argument.is_dir() else [argument]:
+            if path != argument and path.suffix.lower() not in SUFFIXES:
+                others.append(path)
+                continue
+            name = Path(os.path.abspath(path)).relative_to(parent)
+            if inputs.setdefault(name, path).resolve() != path.resolve():
+                raise FolderError(
+                    f"{inputs[name]} and {path} would both be written as {name}.md. "
+                    "Give the folder that holds both instead."
+                )
+    return inputs, others
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Hidden files and our own results are not inputs."""
+
+    def refuse(error: OSError) -> None:
+        raise FolderError(f"{error.filename} cannot be listed: {error.strerror}.")
+
+    for root, folders, files in os.walk(folder, onerror=refuse):
+        results = {name for name in folders if Path(root, name, "source.json").exists()}
+        results |= {name.removesuffix(".pages") + ".md" for name in results}
+        ours = {name for name in results if name.endswith((".pages", ".md"))}
+        folders[:] = sorted(name for name in folders if name[0] != "." and name not in ours)
+        yield from (Path(root, n) for n in sorted(files) if n[0] != "." and n not in ours)
+
+
+class Results:
+    """What the folder holds for one input. Pages are indexed from 0 and named from 1."""
+
+    def __init__(self, out: Path, name: Path) -> None:
+        self.markdown = out / f"{name}.md"
+        self.folder = out / f"{name}.pages"
+
+    def open(self, origin: Origin) -> None:
+        """Carry on from an earlier run; start again only if this same input has changed."""
+        record = self.folder / "source.json"
+        wanted = {"version": VERSION, **asdict(origin)}
+        if record.exists():
+            if _same_bytes(record, origin):
+                return
+            self.markdown.unlink(missing_ok=True)
+            for path in self.folder.iterdir():
+                if _OURS.fullmatch(path.name):
+                    path.unlink()
+        elif self.markdown.exists() or any(self.folder.glob("[!.]*")):
+            taken = self.markdown if self.markdown.exists() else self.folder
+            raise FolderError(f"{taken} is in the way. Move it, or choose another --out.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        _write(record, json.dumps(wanted, indent=2).encode())
+
+    def page(self, index: int) -> OcrPage | None:
+        """None if it has yet to be read, or was damaged since."""
+        try:
+            return OcrPage.model_validate_json(self._path(index, ".json").read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    def add(self, page: OcrPage) -> None:
+        """The server numbers figures within a request, so each gets a name of its page's."""
+        self.markdown.unlink(missing_ok=True)
+        self.boxes(page.index).unlink(missing_ok=True)
+        names, links = {}, {}
+        for number, image in enumerate(page.images, 1):
+            path = self._path(page.index, f"-{number}.jpeg")
+            names[image.id] = path.name
+            if image.image_base64:
+                _write(path, base64.b64decode(image.image_base64.partition(",")[2]))
+                target = quote(os.fsencode(f"{self.folder.name}/{path.name}"))
+                links[image.id] = f"![{path.name}]({target})"
+            else:
+                links[image.id] = ""
+            image.id, image.image_base64 = path.name, None
+        page.markdown = _FIGURE.sub(lambda link: links.get(link[1], link[0]), page.markdown)
+        for block in page.blocks or ():
+            if block.image_id in names:
+                block.content, block.image_id = links[block.image_id], names[block.image_id]
+        _write(self._path(page.index, ".json"), page.model_dump_json(exclude_unset=True).encode())
+
+    def boxes(self, index: int) -> Path:
+        return self._path(index, "-boxes.png")
+
+    def add_boxes(self, index: int, picture: bytes) -> None:
+        _write(self.boxes(index), picture)
+
+    def finish(self, count: int) -> None:
+        """A finished file is left alone, since its owner may have corrected it."""
+        if self.markdown.exists():
+            return
+        parts = []
+        for index in range(count):
+            if (page := self.page(index)) is None:
+                raise FolderError(f"Page {index + 1} has gone from {self.folder}; run this again.")
+            parts.append(f"<!-- page {index + 1} -->\n\n{page.markdown}".rstrip() + "\n")
+        _write(self.markdown, "\n".join(parts).encode())
+
+    def _path(self, index: int, ending: str) -> Path:
+        return self.folder / f"{index + 1:04}{ending}"
+
+
+def _same_bytes(record: Path, origin: Origin) -> bool:
+    """Whether `record` is of these bytes. Raises if its results are not ours to replace."""
+    way_out = f"Choose another --out, or remove {record.parent} and its Markdown file."
+    try:
+        found = json.loads(record.read_bytes())
+        if (version := found["version"]) != VERSION:
+            message = f"{record} has format {version!r}, and this Galley knows only {VERSION}."
+            raise FolderError(f"{message} Upgrade Galley, or choose another --out.")
+        before = Origin(**{name: found[name] for name in asdict(origin)})
+    except (ValueError, KeyError, TypeError):
+        raise FolderError(f"{record} is damaged. {way_out}") from None
+    if (before.model, before.image_mode) != (origin.model, origin.image_mode):
+        mode = f"--image-mode {before.image_mode}" if before.image_mode else "no --image-mode"
+        raise FolderError(f"It was read before by {before.model} with {mode}. {way_out}")
+    if before.sha256 != origin.sha256 and before.path != origin.path:
+        raise FolderError(f"The results under its name are those of {before.path}. {way_out}")
+    return before.sha256 == origin.sha256
+
+
+def _write(path: Path, data: bytes) -> None:
+    """Whole or not at all."""
+    partial = path.with_name(f".{os.getpid()}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,102 @@
+"""Pages that have been read, laid out as the reply."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from galley.server.errors import ApiError
+from galley.server.ocr import schema
+from galley.server.ocr.blocks import Block, Box
+from galley.server.ocr.escaping import inert
+from galley.server.ocr.jobs import Geometry
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    index: int
+    finish_reason: schema.FinishReason
+    geometry: Geometry | None = None
+    blocks: list[Block] = field(default_factory=list)
+    error: ApiError | None = None
+
+
+class Assembler:
+    """Takes pages in order, since figures and tables are numbered through the document."""
+
+    def __init__(self, options: schema.Options) -> None:
+        self._options = options
+        self._images = 0
+        self._tables = 0
+
+    def page(self, reading: Reading) -> tuple[schema.OcrPage, list[Box]]:
+        """The page, and where to crop each of its images from the page that the model saw."""
+        options, geometry = self._options, reading.geometry
+        moved = {"header": options.extract_header, "footer": options.extract_footer}
+        margins: dict[str, list[str]] = {"header": [], "footer": []}
+        images: list[schema.OcrImage] = []
+        tables: list[schema.OcrTable] = []
+        blocks: list[schema.OcrBlock] = []
+        crops: list[Box] = []
+        parts: list[str] = []
+        previous = None
+        for block in reading.blocks:
+            assert geometry is not None
+            corners = _corners(block.box, geometry)
+            content = text = block.content
+            ids = {}
+            if block.kind == "image":
+                if block.box is None or not self._wants(block.box):
+                    continue
+                name = ids["image_id"] = f"img-{self._images}.jpeg"
+                self._images += 1
+                images.append(schema.OcrImage(id=name, image_base64=None, **corners))
+                crops.append(block.box)
+                content = text = f"![{name}]({name})"
+            elif block.kind == "table" and (form := options.table_format):
+                name = ids["table_id"] = f"tbl-{self._tables}.{'html' if form == 'html' else 'md'}"
+                self._tables += 1
+                content = block.html if form == "html" else block.markdown
+                tables.append(schema.OcrTable(id=name, content=content, format=form))
+                text = f"[{name}]({name})"
+            if options.include_blocks:
+                blocks.append(schema.OcrBlock(type=block.kind, content=content, **corners, **ids))
+            if moved.get(block.kind):
+                margins[block.kind].append(text)
+            else:
+                parts += ["\n" if block.kind == previous == "list" else "\n\n", text]
+                previous = block.kind
+        if reading.finish_reason != "stop":
+            parts += ["\n\n", flag(reading.finish_reason, reading.error)]
+        page = schema.OcrPage(
+            index=reading.index,
+            markdown="".join(parts[1:]),
+            images=images,
+            tables=tables,
+            dimensions=_dimensions(geometry) if geometry else None,
+            header="\n\n".join(margins["header"]) or None,
+            footer="\n\n".join(margins["footer"]) or None,
+            blocks=blocks if options.include_blocks else None,
+            finish_reason=reading.finish_reason,
+        )
+        return page, crops
+
+    def _wants(self, box: Box) -> bool:
+        limit, least = self._options.image_limit, self._options.image_min_size or 0
+        return (limit is None or self._images < limit) and min(box.width, box.height) >= least
+
+
+def _corners(box: Box | None, geometry: Geometry) -> dict[str, Any]:
+    """On the page as a viewer shows it. Corners are required, so without a box, the whole page."""
+    shown = (box or Box(0, 0, *geometry.size)).turned_back(geometry.quarters, geometry.size)
+    return dict(zip(schema.Corners.model_fields, shown, strict=True))
+
+
+def _dimensions(geometry: Geometry) -> schema.OcrDimensions:
+    width, height = geometry.size[:: -1 if geometry.quarters % 2 else 1]
+    return schema.OcrDimensions(dpi=geometry.dpi, width=width, height=height)
+
+
+def flag(reason: schema.FinishReason, error: ApiError | None) -> str:
+    """Mistral's SDK drops keys that it does not know, so the Markdown says it too."""
+    cause = f": {error.message}" if error else ""
+    cause = inert(" ".join(cause.split())).replace(">", "&gt;")
+    return f"<!-- truncated: {reason}{cause} -->"

@@ -1,0 +1,213 @@
+"""Reads a document: draws its pages in workers, has the engine read them, and builds the reply."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
+
+from galley.server import metrics
+from galley.server.errors import ApiError, invalid
+from galley.server.guards.admission import TICKET
+from galley.server.ocr import documents, formats, jobs, schema
+from galley.server.ocr.blocks import Box
+from galley.server.ocr.reply import Assembler, Reading, flag
+from galley.server.ocr.workers import WorkerError, Workers, default_count
+
+if TYPE_CHECKING:
+    from galley.server.gateway import Gateway
+
+# Pages between drawing and their last token, over all requests. This is what bounds memory.
+PAGES_IN_FLIGHT_GPU = 96
+PAGES_IN_FLIGHT_CPU = 4
+# Each can cost a worker a whole timeout.
+MAX_WORKER_FAILURES = 3
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
+
+
+class OcrService:
+    def __init__(self, gateway: "Gateway") -> None:
+        assert gateway.recipe.ocr is not None
+        self.gateway = gateway
+        self.recipe = gateway.recipe.ocr
+        self.width = PAGES_IN_FLIGHT_GPU if gateway.on_gpu else PAGES_IN_FLIGHT_CPU
+        self.places = asyncio.Semaphore(self.width)
+        self.workers = Workers()
+
+    async def read(self, path: Path, options: schema.Options, name: str) -> schema.OcrResponse:
+        """`name` is the request's id, from which each page's is made."""
+        return await _Run(self, path, options, name).response()
+
+    def close(self) -> None:
+        self.workers.close()
+
+
+class _Run:
+    """One request."""
+
+    def __init__(self, service: OcrService, path: Path, options: schema.Options, name: str) -> None:
+        self._service = service
+        self._recipe = service.recipe
+        self._limits = service.gateway.guards.limits
+        self._model = service.gateway.model_names[0]
+        self._path = path
+        self._options = options
+        self._name = name
+        self._frames: list[int] = []
+        self._readings: dict[int, Reading] = {}
+        # One worker is always left for other documents.
+        self._share = asyncio.Semaphore(default_count() - 1)
+        self._failures = 0
+
+    async def response(self) -> schema.OcrResponse:
+        self._frames = await self._work(documents.list_pages, self._path, self._limits.page_pixels)
+        indices = self._selected()
+        await self._each(indices, self._read)
+        # Where no page can be read, a refusal says more than a reply of flagged pages.
+        error = self._readings[indices[0]].error
+        if (
+            error
+            and all(reading.finish_reason == "error" for reading in self._readings.values())
+            and (len(indices) == len(self._frames) or error.param != "document")
+        ):
+            raise error
+
+        assembler = Assembler(self._options)
+        pages, figures = [], []
+        for index in indices:
+            page, boxes = assembler.page(self._readings.pop(index))
+            pages.append(page)
+            if boxes and self._options.include_image_base64:
+                figures.append((page, boxes))
+            await asyncio.sleep(0)
+        await self._each(figures, self._crop)
+        usage = schema.OcrUsage(
+            pages_processed=len(pages), doc_size_bytes=self._path.stat().st_size
+        )
+        return schema.OcrResponse(pages=pages, model=self._model, usage_info=usage)
+
+    def _selected(self) -> list[int]:
+        count = len(self._frames)
+        indices: list[int] = []
+        for pages in self._options.page_ranges() or [range(count)]:
+            if pages.stop > count:
+                message = f"There is no page {pages.stop - 1}: pages run from 0 to {count - 1}."
+                raise invalid(message, param="pages")
+            indices += range(max(pages.start, indices[-1] + 1 if indices else 0), pages.stop)
+        if len(indices) > self._limits.document_pages:
+            what = f"The request is for {len(indices):,} pages (`pages` can choose fewer)"
+            raise self._limits.exceeded("document_pages", what, param="pages")
+        return indices
+
+    async def _each(self, items: Iterable[_Item], step: Callable[[_Item], Awaitable[None]]) -> None:
+        """Run `step` on each item, several at once. The first error cancels the rest."""
+        waiting = iter(items)
+
+        async def lane() -> None:
+            # Pages have their own bound. On the request's ticket they would add up to a 429.
+            TICKET.set(None)
+            for item in waiting:
+                await step(item)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(self._service.width):
+                    group.create_task(lane())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _read(self, index: int) -> None:
+        geometry = None
+        try:
+            async with self._service.places:
+                source = self._source(index)
+                geometry, url = await self._work(jobs.render, source, self._limits.image_bytes)
+                if url is None:
+                    reading = Reading(index, "stop", geometry)
+                else:
+                    reading = await self._recognise(index, geometry, url)
+        except ApiError as error:
+            if error.status not in (400, 413):
+                raise
+            # Without its traceback, which holds the page's pixels.
+            cause = ApiError(error.status, error.message, code=error.code, param=error.param)
+            reading = Reading(index, "error", geometry, error=cause)
+        metrics.OCR_PAGES.labels(reading.finish_reason).inc()
+        self._readings[index] = reading
+
+    async def _recognise(self, index: int, geometry: jobs.Geometry, url: str) -> Reading:
+        first = await self._attempt(index, geometry, url, {})
+        # A loop that counts or drifts escapes the detector and runs out of tokens instead.
+        if first.finish_reason == "stop" or not self._recipe.retry:
+            return first
+        try:
+            second = await self._attempt(index, geometry, url, self._recipe.retry)
+        except ApiError as error:
+            if error.status != 400:
+                raise
+            return replace(first, error=invalid(f"The second try failed: {error.message}"))
+        if second.finish_reason == "stop" and second.blocks:
+            return second
+        return max(first, second, key=_distinct_words)
+
+    async def _attempt(
+        self, index: int, geometry: jobs.Geometry, url: str, overrides: dict[str, Any]
+    ) -> Reading:
+        content: list[dict[str, Any]] = [{"type": "image_url", "image_url": {"url": url}}]
+        body = {**overrides, "model": self._model}
+        body["messages"] = [{"role": "user", "content": content}]
+        if prompt := body.pop("prompt", None):
+            content.append({"type": "text", "text": prompt})
+        if mode := self._options.image_mode:
+            body["mm_processor_kwargs"] = {"image_mode": mode} | body.get("mm_processor_kwargs", {})
+        name = f"{self._name}-{index}" + "-retry" * bool(overrides)
+        choice = (await self._service.gateway.chat(body, name))["choices"][0]
+        reason: schema.FinishReason = "stop"
+        if choice.get("stop_reason") == "repetition_detected":
+            reason = "repetition"
+        elif choice["finish_reason"] == "length":
+            reason = "length"
+        elif choice["finish_reason"] != "stop":
+            message = f"The engine ended page {index} with {choice['finish_reason']!r}."
+            raise ApiError(500, message, code="internal_error")
+        output = choice["message"].get("content") or ""
+        blocks = await self._service.workers.run(
+            formats.parse, self._recipe.format, output, geometry.size, reason == "stop"
+        )
+        return Reading(index, reason, geometry, blocks)
+
+    async def _crop(self, figures: tuple[schema.OcrPage, list[Box]]) -> None:
+        page, boxes = figures
+        try:
+            async with self._share:
+                crops = await self._service.workers.run(jobs.crop, self._source(page.index), boxes)
+        except WorkerError as error:
+            page.finish_reason = "error"
+            page.markdown += "\n\n" + flag("error", error)
+            return
+        for image, crop in zip(page.images, crops, strict=True):
+            image.image_base64 = crop
+
+    def _source(self, index: int) -> jobs.Source:
+        frame = self._frames[index]
+        return jobs.Source(self._path, frame, self._recipe.dpi, self._limits.page_pixels)
+
+    async def _work(
+        self, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments
+    ) -> _Result:
+        async with self._share:
+            if self._failures >= MAX_WORKER_FAILURES:
+                raise WorkerError(f"{self._failures} other pages failed, so this one was not tried")
+            try:
+                return await self._service.workers.run(function, *arguments)
+            except WorkerError:
+                self._failures += 1
+                raise
+
+
+def _distinct_words(reading: Reading) -> int:
+    """How much was read; a loop adds length but no words."""
+    return len({word for block in reading.blocks for word in block.content.split()})
