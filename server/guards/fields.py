@@ -50,9 +50,7 @@ _OPENAI: Table = {
     "stop": rules.stop_strings,
     "stop_token_ids": rules.token_ids(rules.TOKEN_TABLE),
     "structured_outputs": rules.only_keys(
-        rules.schema,
-        *("json", "regex", "choice", "grammar", "json_object", "structural_tag"),
-        *("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"),
+        rules.schema, "json", "regex", "choice", "grammar", "json_object", "structural_tag"
     ),
     "stream_options": rules.only_keys(
         rules.options, "include_usage", "continuous_usage_stats", "include_obfuscation"

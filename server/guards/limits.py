@@ -34,6 +34,7 @@ class Limits:
     tools: int = 512
     tool_bytes: int = 1 * MiB
     schema_bytes: int = 256 * KiB
+    schema_seconds: float = 2.0
     images: int = 100
     image_bytes: int = 32 * MiB
     image_pixels: int = 80_000_000

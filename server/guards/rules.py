@@ -206,12 +206,12 @@ def template_variables(name: str, value: Any, limits: Limits, engine: EngineFact
 
 
 def only_keys(rule: Rule, *keys: str) -> Rule:
-    """For an object of which vLLM would skip the keys that it does not know."""
+    """For an object of which vLLM would skip the other keys. False asks for nothing."""
 
     def check(name: str, value: Any, limits: Limits, engine: EngineFacts) -> None:
         rule(name, value, limits, engine)
         for key in value:
-            if key not in keys and value[key] is not None:
+            if key not in keys and value[key] not in (None, False):
                 raise invalid(
                     f"`{name}` has no field {key[:100]!r}. It takes {', '.join(keys)}.",
                     param=name,

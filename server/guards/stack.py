@@ -15,6 +15,7 @@ from galley.server.guards.admission import TICKET, Admission
 from galley.server.guards.body import read_body
 from galley.server.guards.connection import HEAD_BYTES, guarded_protocol
 from galley.server.guards.fetch import Fetcher
+from galley.server.guards.grammars import Grammars
 from galley.server.guards.keys import Keys
 from galley.server.guards.origins import Origins, is_loopback
 from galley.server.guards.settings import GuardSettings
@@ -41,18 +42,20 @@ class Guards:
         self.limits = settings.limits
         self.admission = Admission(self.limits)
         self.fetcher = Fetcher(settings)
+        self.grammars = Grammars(self.limits)
         # For uvicorn's `http=`: the deadlines that ASGI cannot see.
         self.protocol = guarded_protocol(self.limits)
         self._settings = settings
         self._host = host
         self._keys = Keys(settings.api_keys, settings.api_key_file)
+        self.keyed = self._keys.required
         loopback = host is not None and is_loopback(host)
-        self._origins = Origins(settings, loopback=loopback, keyed=self._keys.required)
+        self._origins = Origins(settings, loopback=loopback, keyed=self.keyed)
         self._turnstile = Turnstile()
 
     def warnings(self) -> list[str]:
         found = []
-        if not self._keys.required:
+        if not self.keyed:
             if self._host is not None and not is_loopback(self._host):
                 found.append(
                     f"Listening on {self._host or 'every address'} without a key: anyone who can "
@@ -116,7 +119,7 @@ class Guards:
             reply.headers += self._origins.check(headers)
         if method == "OPTIONS" and b"access-control-request-method" in headers:
             return await self._origins.preflight(headers)(scope, receive, reply.send)
-        if self._keys.required and (path not in OPEN or method == "POST"):
+        if self.keyed and (path not in OPEN or method == "POST"):
             self._keys.check(headers)
         if method != "POST":
             return await app(scope, receive, reply.send)
