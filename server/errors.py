@@ -41,7 +41,7 @@ class ApiError(Exception):
 
     def body(self, path: str = "") -> dict[str, Any]:
         """The error in the dialect of the route at `path`."""
-        if path.startswith("/v1/messages"):
+        if path.endswith(("/v1/messages", "/v1/messages/count_tokens")):
             other = "api_error" if self.status >= 500 else "invalid_request_error"
             kind = _ANTHROPIC_TYPES.get(self.status, other)
             return {"type": "error", "error": {"type": kind, "message": self.message}}

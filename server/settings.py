@@ -26,6 +26,16 @@ class Settings:
     shutdown_timeout: float = 60.0
     stall_timeout: float | None = None
     log_format: str = "text"
+    uvicorn_log_level: str = "info"
+    disable_uvicorn_access_log: bool = False
+    disable_access_log_for_endpoints: str = ""
+    disable_fastapi_docs: bool = False
+    root_path: str = ""
+    ssl_keyfile: str | None = None
+    ssl_certfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0
+    ssl_ciphers: str | None = None
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> "Settings":
@@ -101,6 +111,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=default.log_format,
         help="default text",
     )
+
+    group = parser.add_argument_group("HTTP, as in vLLM")
+    levels = ("critical", "error", "warning", "info", "debug", "trace")
+    option(group, "--uvicorn-log-level", choices=levels, default="info", help="of the access log")
+    option(group, "--disable-uvicorn-access-log", action="store_true", help="no line a request")
+    option(group, "--disable-access-log-for-endpoints", default="", metavar="ROUTE,ROUTE")
+    option(group, "--disable-fastapi-docs", action="store_true", help="no /docs, /openapi.json")
+    option(group, "--root-path", default="", metavar="PATH", help="the prefix that a proxy strips")
+    for name in ("keyfile", "certfile", "ca-certs"):
+        option(group, f"--ssl-{name}", metavar="FILE")
+    option(group, "--ssl-cert-reqs", type=int, choices=(0, 1, 2), default=0)
+    option(group, "--ssl-ciphers", metavar="LIST")
 
 
 def _positive(text: str) -> int:

@@ -74,6 +74,12 @@ class Server:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def frontend(self):
+        """The API process: under Galley, the child of a small supervisor."""
+        root = psutil.Process(self.process.pid)
+        apart = [child for child in root.children() if os.getpgid(child.pid) == child.pid]
+        return apart[0] if apart else root
+
     def wait_ready(self, timeout=900):
         deadline = time.monotonic() + timeout
         while self.process.poll() is None and time.monotonic() < deadline:

@@ -1,1 +1,1 @@
-"""The subcommands of `galley`. Each has `add_arguments(parser)` and `run(args)`."""
+"""The subcommands of `galley`, one module each."""

@@ -10,12 +10,13 @@ the modules to load, and their options, in a variable. A module defines:
 
 import importlib
 import json
+import multiprocessing
 import os
 from types import ModuleType
 from typing import Any
 
-# With this prefix, vLLM copies the variable to Ray workers too.
-VARIABLE = "VLLM_GALLEY_PLUGINS"
+VARIABLE = "_GALLEY_PLUGINS"
+_COPIED_TO_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 # Read back by the start-up proof.
 loaded = False
 _called: set[tuple[str, str]] = set()
@@ -24,6 +25,8 @@ _called: set[tuple[str, str]] = set()
 def publish(plugins: dict[str, dict[str, Any]]) -> None:
     """Enable `plugins` in this process and in every one that it starts."""
     os.environ[VARIABLE] = json.dumps(plugins)
+    if VARIABLE not in (copied := os.environ.get(_COPIED_TO_RAY, "")):
+        os.environ[_COPIED_TO_RAY] = f"{copied},{VARIABLE}".lstrip(",")
     call_once("register")
 
 
@@ -38,6 +41,10 @@ def enabled() -> dict[str, tuple[ModuleType, dict[str, Any]]]:
 def register() -> None:
     """The `vllm.general_plugins` entry point."""
     global loaded
+    if VARIABLE in os.environ and multiprocessing.parent_process() is not None:
+        from galley.server.engine import failures
+
+        failures.catch_in_this_process()
     call_once("register")
     loaded = True
 

@@ -1,0 +1,113 @@
+"""Parses the flags of `vllm serve`, and refuses by name those that Galley cannot honour."""
+
+import argparse
+import dataclasses
+import difflib
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from vllm.entrypoints.launchers.cli_args import (
+    FrontendArgs,
+    make_arg_parser,
+    validate_parsed_serve_args,
+)
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from galley.server.errors import StartupError
+from galley.server.settings import DEFAULT_MODEL
+
+# Frontend flags that reach vLLM's handlers, or that ask for what Galley always does.
+HONOURED = frozenset(
+    {
+        "anthropic_disabled_thinking_effort",
+        "chat_template",
+        "chat_template_content_format",
+        "default_chat_template_kwargs",
+        "enable_auto_tool_choice",
+        "enable_force_include_usage",
+        "enable_log_deltas",
+        "enable_log_outputs",
+        "enable_per_request_metrics",
+        "enable_prompt_tokens_details",
+        "enable_request_id_headers",
+        "exclude_tools_when_tool_choice_none",
+        "fingerprint_mode",
+        "fingerprint_value",
+        "log_error_stack",
+        "lora_modules",
+        "max_log_len",
+        "response_role",
+        "return_tokens_as_token_ids",
+        "tool_call_parser",
+        "tool_parser_plugin",
+        "tool_strict_level",
+        "trust_request_chat_template",
+    }
+)
+_NOT_SERVED = "Galley does not have that part of vLLM's server"
+REASONS = {
+    "data_parallel_multi_port_external_lb": "run one server a rank with --data-parallel-rank",
+    "enable_elastic_ep": "Galley has no route that scales the engine",
+    "enable_ssl_refresh": "restart the server to load a new certificate, or end TLS at a proxy",
+    "grpc": "Galley serves HTTP only",
+    "middleware": "Galley's fast path writes past middleware; put it in a proxy",
+    "skip_tokenizer_init": "Galley's routes need the tokenizer",
+    "trust_request_mm_kwargs": "the recipe decides which mm_processor_kwargs a request may send",
+    "worker_extension_cls": "Galley's plugin uses it",
+}
+
+
+class _Parser(FlexibleArgumentParser):
+    """Remembers which flags were given, and raises where argparse would exit."""
+
+    def __init__(self, without_ours: Callable[[list[str]], list[str]] = list, **options: Any):
+        super().__init__(**options)
+        self.given: set[str] = set()
+        self._without_ours = without_ours
+
+    def _get_values(self, action: argparse.Action, words: list[str]) -> Any:
+        if action.option_strings:
+            self.given.add(action.dest)
+        return super()._get_values(action, words)
+
+    def load_config_file(self, file_path: str) -> list[str]:
+        return self._without_ours(super().load_config_file(file_path))
+
+    def error(self, message: str) -> NoReturn:
+        hint = ""
+        if message.startswith("unrecognized arguments: "):
+            word = message.split()[2].partition("=")[0]
+            close = difflib.get_close_matches(word, self._option_string_actions, n=1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+        raise StartupError(f"{message}.{hint} `galley serve --help=all` lists every flag.")
+
+
+def parse(words: list[str], ours: argparse.ArgumentParser) -> tuple[Any, frozenset[str]]:
+    """vLLM's flags, and the names of those that `words` sets. `ours` has had its own."""
+    parser = make_arg_parser(_Parser(lambda found: ours.parse_known_args(found)[1]))
+    args = parser.parse_args(words)
+    args.model = args.model_tag or (args.model if "model" in parser.given else DEFAULT_MODEL)
+
+    own = {action.dest for action in ours._actions}
+    frontend = {field.name for field in dataclasses.fields(FrontendArgs)}
+    for name in sorted(parser.given):
+        if getattr(args, name, None) == parser.get_default(name):
+            continue
+        flag = "--" + name.replace("_", "-")
+        if name in own:
+            raise StartupError(f"Write {flag} in full: Galley does not take it abbreviated.")
+        if name in REASONS or name in frontend - HONOURED:
+            reason = REASONS.get(name, _NOT_SERVED)
+            raise StartupError(f"{flag} is not supported: {reason}. Remove the flag.")
+    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") not in ("0", ""):
+        raise StartupError("VLLM_USE_RUST_FRONTEND would replace Galley's frontend. Unset it.")
+
+    # Tool calls are always on, with the recipe's parser if the operator names none.
+    args.enable_auto_tool_choice = bool(args.tool_call_parser)
+    validate_parsed_serve_args(args)
+    return args, frozenset(parser.given)
+
+
+def show_help(topic: str) -> None:
+    make_arg_parser(FlexibleArgumentParser(prog="galley serve")).parse_args([f"--help={topic}"])

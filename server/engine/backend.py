@@ -1,0 +1,170 @@
+"""The engine as the routes see it: plain JSON in, plain JSON or a stream of bytes out."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
+
+from vllm.entrypoints.anthropic.protocol import (
+    AnthropicCountTokensRequest,
+    AnthropicMessagesRequest,
+)
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.tokenize.protocol import (
+    DetokenizeRequest,
+    TokenizeChatRequest,
+    TokenizeCompletionRequest,
+)
+
+from galley.server import conform
+from galley.server.call import CALL, Call, Events, Json
+from galley.server.engine import errors
+from galley.server.engine.chunks import event
+from galley.server.engine.client import Engine
+from galley.server.engine.launch import Launch
+from galley.server.engine.wiring import Handlers
+from galley.server.errors import invalid
+
+REQUEST_MODELS: dict[str, list[Any]] = {
+    "/v1/chat/completions": [ChatCompletionRequest],
+    "/v1/completions": [CompletionRequest],
+    "/v1/responses": [ResponsesRequest],
+    "/v1/messages": [AnthropicMessagesRequest],
+    "/v1/messages/count_tokens": [AnthropicCountTokensRequest],
+    "/tokenize": [TokenizeCompletionRequest, TokenizeChatRequest],
+    "/detokenize": [DetokenizeRequest],
+}
+
+
+class Backend:
+    request_models = REQUEST_MODELS
+
+    def __init__(self, launch: Launch, engine: Engine) -> None:
+        self.launch = launch
+        self.engine = engine
+        self.handlers = Handlers(launch, engine)
+        config = engine.model_config
+        self.max_model_len: int = config.max_model_len
+        self.vocab_size: int = config.get_vocab_size()
+        self.max_logprobs: int = config.max_logprobs
+        self.on_gpu: bool = engine.vllm_config.device_config.device_type != "cpu"
+
+    async def models(self) -> list[Json]:
+        listing = await self.handlers.models.show_available_models()
+        return [card.model_dump(exclude={"permission"}) for card in listing.data]
+
+    async def chat(self, body: Json, call: Call) -> Json | Events:
+        self._check_tool_choice(body)
+        handler = self.handlers.chat
+        result = await _run(handler.create_chat_completion, ChatCompletionRequest, body, call)
+        return _completion(handler, result, call)
+
+    async def completion(self, body: Json, call: Call) -> Json | Events:
+        handler = self.handlers.completion
+        result = await _run(handler.create_completion, CompletionRequest, body, call)
+        return _completion(handler, result, call)
+
+    async def responses(self, body: Json, call: Call) -> Json | Events:
+        self._check_tool_choice(body)
+        result = await _run(self.handlers.responses.create_responses, ResponsesRequest, body, call)
+        if isinstance(result, AsyncGenerator):
+            return _events(result, call, _response_event)
+        return conform.response(result.model_dump(mode="json", by_alias=True), call.drafts)
+
+    async def messages(self, body: Json, call: Call) -> Json | Events:
+        self._check_tool_choice(body)
+        handle = self.handlers.messages.create_messages
+        result = await _run(handle, AnthropicMessagesRequest, body, call)
+        if isinstance(result, AsyncGenerator):
+            return _events(result, call, lambda line, _: line.encode())
+        return {"stop_reason": None, "stop_sequence": None} | _dump(result, exclude_none=True)
+
+    async def count_tokens(self, body: Json, call: Call) -> Json:
+        handle = self.handlers.messages.count_tokens
+        return _dump(await _run(handle, AnthropicCountTokensRequest, body, call), exclude_none=True)
+
+    async def tokenize(self, body: Json, call: Call) -> Json:
+        model = TokenizeChatRequest if "messages" in body else TokenizeCompletionRequest
+        return _dump(await _run(self.handlers.tokens.create_tokenize, model, body, call))
+
+    async def detokenize(self, body: Json, call: Call) -> Json:
+        handle = self.handlers.tokens.create_detokenize
+        return _dump(await _run(handle, DetokenizeRequest, body, call))
+
+    def _check_tool_choice(self, body: Json) -> None:
+        choice = body.get("tool_choice", "auto")
+        kind = choice.get("type") if isinstance(choice, dict) else choice
+        if body.get("tools") and kind == "auto" and not self.handlers.reads_tool_calls:
+            raise invalid(
+                "No tool parser is in force for this model, so it cannot choose a tool by itself. "
+                "Name a tool or require one in tool_choice, or start the server with "
+                "--tool-call-parser.",
+                param="tool_choice",
+                code="unsupported_parameter",
+            )
+
+
+async def _run(handle: Callable[..., Awaitable[Any]], model: Any, body: Json, call: Call) -> Any:
+    CALL.set(call)
+    try:
+        request = await _parse(model, body, call)
+        result = await handle(request, call.http)
+    except Exception as error:
+        raise errors.translate(error, call.prompt_field) from None
+    if isinstance(result, ErrorResponse):
+        # vLLM's handlers swallow a cancellation and return an error instead.
+        if (task := asyncio.current_task()) is not None and task.cancelling():
+            raise asyncio.CancelledError
+        raise errors.from_response(result, call.prompt_field)
+    return result
+
+
+async def _parse(model: Any, body: Json, call: Call) -> Any:
+    try:
+        if call.small:
+            return model.model_validate(body)
+        return await asyncio.to_thread(model.model_validate, body)
+    except (AttributeError, LookupError, AssertionError) as error:
+        # Some of vLLM's validators index into the body before its types have been checked.
+        raise invalid(
+            f"The request does not have the documented shape ({type(error).__name__}: {error}). "
+            "Compare it with /docs."
+        ) from None
+
+
+def _completion(handler: Any, result: Any, call: Call) -> Json | Events:
+    if isinstance(result, AsyncGenerator):
+        return _events(result, call, None)
+    return conform.reply(handler.tidy(result.model_dump()), call.drafts)
+
+
+def _response_event(item: Any, call: Call) -> bytes:
+    data = item.model_dump(mode="json", by_alias=True)
+    if "response" in data:
+        data["response"] = conform.response(data["response"], call.drafts)
+        if data["response"]["status"] == "incomplete":
+            data["type"] = "response.incomplete"
+    call.events = data["sequence_number"] + 1
+    return b"event: %b\n%b" % (data["type"].encode(), event(data))
+
+
+async def _events(
+    items: AsyncGenerator[Any, None], call: Call, encode: Callable[[Any, Call], bytes] | None
+) -> Events:
+    """A stream whose every failure is raised as an ApiError."""
+    try:
+        async with contextlib.aclosing(items):
+            async for item in items:
+                if call.error is not None:
+                    raise call.error
+                yield item if encode is None else encode(item, call)
+    except Exception as error:
+        raise errors.translate(error, call.prompt_field) from None
+
+
+def _dump(result: Any, **options: bool) -> Json:
+    data: Json = result.model_dump(**options)
+    return data

@@ -1,0 +1,178 @@
+"""vLLM's AsyncLLM, with Galley's checks on the way in and its fast path on the way out."""
+
+import asyncio
+import functools
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from galley.server.call import CALL, Call
+from galley.server.engine import errors, features
+from galley.server.engine.launch import Launch
+from galley.server.engine.mtp.usage import draft_counts
+from galley.server.errors import ApiError
+from galley.server.repetition import Detector
+
+
+class _Loop(str):
+    """Its own type, so that no stop string of a client's is mistaken for it."""
+
+
+LOOP = _Loop("repetition_detected")
+
+
+class Engine(AsyncLLM):
+    def attach(self, launch: Launch) -> None:
+        self._admit = [functools.partial(hook, launch) for hook in features.hooks("admit")]
+        self._ended: str | None = None
+        self._verified: dict[int, Any] = {}
+        self._verify = self.input_processor._validate_params
+        self.input_processor._validate_params = self._verify_once
+        self._register = self.output_processor.add_request
+        self.output_processor.add_request = self._register_and_watch
+
+    async def generate(
+        self, prompt: Any, params: SamplingParams, request_id: str, **options: Any
+    ) -> AsyncGenerator[RequestOutput, None]:
+        call = CALL.get()
+        queue = None
+        finished = False
+        try:
+            queue = await self._submit(prompt, params, request_id, options)
+            tap = self._tap(call, queue.request_id)
+            while not finished:
+                if (output := queue.get_nowait()) is None:
+                    tap.open = True
+                    output = await queue.get()
+                    tap.open = False
+                finished = output.finished
+                _count_drafts(call, output)
+                _settle(output)
+                call.started = True
+                yield output
+        except Exception as error:
+            call.error = errors.translate(error, call.prompt_field)
+            raise call.error from None
+        finally:
+            if queue is not None and not finished and not self.errored:
+                await self.abort(queue.request_id, internal=True)
+
+    def end_all(self, cause: str) -> None:
+        """End every request with a 503, those that have yet to arrive here too."""
+        self._ended = cause
+        self.output_processor.propagate_error(errors.engine_down(cause))
+
+    async def _submit(
+        self, prompt: Any, params: SamplingParams, request_id: str, options: dict[str, Any]
+    ) -> Any:
+        if self._ended is not None:
+            raise errors.engine_down(self._ended)
+        for admit in self._admit:
+            admit(params)
+        try:
+            if params.structured_outputs is not None:
+                # Checking a schema compiles it, which can take seconds.
+                tasks = await self.get_supported_tasks()
+                self._verified[id(params)] = await asyncio.to_thread(self._verify, params, tasks)
+            return await self.add_request(request_id, prompt, params, **options)
+        finally:
+            self._verified.pop(id(params), None)
+
+    async def _add_request(self, request: Any, *rest: Any) -> None:
+        try:
+            await super()._add_request(request, *rest)
+        except BaseException:
+            # vLLM has registered the request by now, and would keep it for ever.
+            if not self.errored:
+                await self.abort(request.request_id, internal=True)
+            raise
+
+    def _verify_once(self, params: SamplingParams, tasks: Any) -> Any:
+        if id(params) in self._verified:
+            return self._verified[id(params)]
+        return self._verify(params, tasks)
+
+    def _register_and_watch(self, request: Any, *rest: Any) -> None:
+        """Report a loop as a stop string, so that vLLM ends, frees and counts the request."""
+        self._register(request, *rest)
+        settings = CALL.get().repetition
+        if not settings or not settings.get("max_pattern_size"):
+            return
+        feed = Detector(**settings).feed
+        detokenizer = self.output_processor.request_states[request.request_id].detokenizer
+        update = detokenizer.update
+
+        def watched(token_ids: list[int], stopped: bool) -> str | None:
+            stop: str | None = update(token_ids, stopped)
+            return LOOP if stop is None and not stopped and feed(token_ids) else stop
+
+        detokenizer.update = watched
+
+    def _tap(self, call: Call, request_id: str) -> "_Tap":
+        tap = _Tap()
+        state = self.output_processor.request_states.get(request_id)
+        if call.render is not None and state is not None and state.stream_interval == 1:
+            state.make_request_output = tap.wrap(state, call, call.render)
+        return tap
+
+
+class _Tap:
+    """Sends mid-stream tokens from vLLM's output loop straight to the socket.
+
+    That saves a RequestOutput, a task wake-up and the ASGI stack for each token. It is open only
+    while the request's task waits on an empty queue, when all earlier chunks have been sent.
+    Anything else (the first and last token, a slow client, an error) goes through the queue.
+    """
+
+    __slots__ = ("open",)
+
+    def __init__(self) -> None:
+        self.open = False
+
+    def wrap(
+        self, state: Any, call: Call, render: Callable[[str, list[int]], bytes]
+    ) -> Callable[..., Any]:
+        through_queue = state.make_request_output
+        next_text = state.detokenizer.get_next_output_text
+        queue = state.queue
+
+        def make_output(
+            token_ids: list[int], pooled: Any, finish: Any, *rest: Any, error: Any = None
+        ) -> Any:
+            write = call.write
+            # An empty write asks whether the socket has room.
+            if finish is None and self.open and write is not None and write(b""):
+                try:
+                    write(render(next_text(False, True), token_ids))
+                except Exception as failure:
+                    # Raised here, it would end the output loop and with it every request.
+                    self.open = False
+                    queue.put(failure)
+                return None
+            self.open = False
+            if finish is not None:
+                del state.make_request_output  # a reference cycle
+            return through_queue(token_ids, pooled, finish, *rest, error=error)
+
+        return make_output
+
+
+def _settle(output: RequestOutput) -> None:
+    """Leave only finish reasons that OpenAI knows."""
+    for sequence in output.outputs:
+        if sequence.stop_reason is LOOP:
+            sequence.finish_reason, sequence.stop_reason = "length", str(LOOP)
+        elif sequence.finish_reason == "abort":
+            raise errors.engine_down("The engine dropped this request.")
+        elif sequence.finish_reason == "error":
+            message = "The engine failed on this request; the server's log has the cause."
+            raise ApiError(500, message, code="internal_error")
+
+
+def _count_drafts(call: Call, output: RequestOutput) -> None:
+    if (counts := draft_counts(output)) is not None:
+        accepted, rejected = call.drafts or (0, 0)
+        call.drafts = accepted + counts[0], rejected + counts[1]

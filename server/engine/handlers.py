@@ -1,0 +1,163 @@
+"""vLLM's OpenAI and Anthropic handlers, with the fast path in place of their stream generators."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import orjson
+from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+from vllm.entrypoints.serve.utils.api_utils import should_include_usage
+
+from galley.server import conform
+from galley.server.call import CALL, Events, Json
+from galley.server.engine import errors
+from galley.server.engine.chunks import DONE, ChatChunks, Chunks, ParsedChatChunks, event
+
+Outputs = AsyncGenerator[Any, None]
+
+
+class _Streaming:
+    """What the handlers share. `fast` is off only in the test that compares the two paths."""
+
+    fast = True
+    show_metrics = False
+    enable_force_include_usage: bool
+    enable_prompt_tokens_details: bool
+    system_fingerprint: str | None
+
+    def create_streaming_error_response(self, message: str | Exception, **_: Any) -> str:
+        """vLLM's generators catch errors and call this. The route reports them in its dialect."""
+        call = CALL.get()
+        error = message if isinstance(message, Exception) else RuntimeError(message)
+        call.error = call.error or errors.translate(error, call.prompt_field)
+        return "{}"
+
+    def _is_common(self, request: Any) -> bool:
+        _, continuous = should_include_usage(
+            request.stream_options, self.enable_force_include_usage
+        )
+        return self.fast and not (
+            (request.n or 1) > 1
+            or continuous
+            or request.echo
+            or request.return_token_ids
+            or self.show_metrics
+            or self.enable_prompt_tokens_details
+        )
+
+    async def _fast(self, request: Any, outputs: Outputs, chunks: Chunks) -> Events:
+        call = CALL.get()
+        call.render = chunks.render
+        with_usage = request.stream_options is not None and request.stream_options.include_usage
+        prompt_tokens = None
+        async with contextlib.aclosing(outputs):
+            async for result in outputs:
+                output = result.outputs[0]
+                data = b""
+                if prompt_tokens is None:
+                    prompt_tokens = len(result.prompt_token_ids or ())
+                    data = chunks.first(result.prompt_token_ids)
+                if output.finish_reason is None:
+                    yield data + chunks.render(output.text, output.token_ids)
+                    continue
+                data += chunks.last(output, None if with_usage else self.system_fingerprint)
+                if with_usage:
+                    data += self._usage(chunks, prompt_tokens, call.drafts)
+                yield data + DONE
+
+    def _usage(self, chunks: Chunks, prompt_tokens: int, drafts: tuple[int, int] | None) -> bytes:
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "total_tokens": prompt_tokens + chunks.tokens,
+            "completion_tokens": chunks.tokens,
+            "completion_tokens_details": chunks.details(),
+        }
+        tail = {"choices": [], "usage": usage, "system_fingerprint": self.system_fingerprint}
+        return event(conform.chunk(chunks.head | tail, drafts) or {})
+
+    async def _general(self, lines: AsyncGenerator[str, None]) -> Events:
+        call = CALL.get()
+        async with contextlib.aclosing(lines):
+            async for line in lines:
+                if call.error is not None:
+                    raise call.error
+                if line.startswith("data: [DONE]"):
+                    yield DONE
+                    continue
+                data = self.tidy(orjson.loads(line[len("data: ") :]))
+                if (shaped := conform.chunk(data, call.drafts)) is not None:
+                    yield event(shaped)
+
+    def tidy(self, data: Json) -> Json:
+        """MTP makes vLLM add its own `metrics`, which only the operator's flag asks for."""
+        if not self.show_metrics:
+            data.pop("metrics", None)
+        return data
+
+
+class Chat(_Streaming, OpenAIServingChat):
+    def chat_completion_stream_generator(
+        self, request: Any, outputs: Outputs, request_id: str, model: str, *rest: Any, **more: Any
+    ) -> Events:
+        if (
+            not self._is_common(request)
+            or request.logprobs
+            or request.return_prompt_text
+            or self.enable_log_outputs
+        ):
+            stock = super().chat_completion_stream_generator
+            return self._general(stock(request, outputs, request_id, model, *rest, **more))
+        role = self.get_chat_request_role(request)
+        if not self._needs_parser(request):
+            return self._fast(request, outputs, ChatChunks(request_id, model, role))
+        parser = self._make_parser(request, self.renderer.tokenizer, more["chat_template_kwargs"])
+        return self._fast(
+            request, outputs, ParsedChatChunks(request_id, model, role, request, parser)
+        )
+
+    def _needs_parser(self, request: Any) -> bool:
+        parser = self.parser_cls
+        if parser is None:
+            return False
+        # Parsers of vLLM's newer kind strip tool markup even where no tool was offered.
+        return bool(
+            request.tool_choice != "none"
+            or parser.reasoning_parser_cls is not None
+            or getattr(parser.tool_parser_cls, "engine_based_streaming", True)
+            or self.online_renderer.use_harmony
+        )
+
+
+class Completion(_Streaming, OpenAIServingCompletion):
+    def completion_stream_generator(
+        self,
+        request: Any,
+        inputs: list[Any],
+        outputs: Outputs,
+        request_id: str,
+        created: int,
+        model: str,
+        **more: Any,
+    ) -> Events:
+        if len(inputs) == 1 and self._is_common(request) and request.logprobs is None:
+            return self._fast(request, _unnumbered(outputs), Chunks(request_id, model, created))
+        stock = super().completion_stream_generator
+        return self._general(stock(request, inputs, outputs, request_id, created, model, **more))
+
+
+class Messages(_Streaming, AnthropicServingMessages):
+    """vLLM turns an Anthropic request into a chat request, which has the recipe's fields."""
+
+    async def create_chat_completion(self, request: Any, raw_request: Any = None) -> Any:
+        request.max_completion_tokens = None  # a copy of max_tokens, which would outrank ours
+        for name, value in CALL.get().recipe_values.items():
+            setattr(request, name, value)
+        return await super().create_chat_completion(request, raw_request)
+
+
+async def _unnumbered(outputs: Outputs) -> Outputs:
+    async with contextlib.aclosing(outputs):
+        async for _, output in outputs:
+            yield output

@@ -1,0 +1,191 @@
+"""From flags, checkpoint and recipe to vLLM's config. Nothing here loads weights."""
+
+import argparse
+import difflib
+import json
+import logging
+import math
+import os
+import platform
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.logger import configure_logging_from_args
+from vllm.parser import ParserManager
+from vllm.platforms import current_platform
+from vllm.reasoning import ReasoningParserManager
+from vllm.renderers.chat_utils import load_chat_template
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.tool_parsers import ToolParserManager
+from vllm.usage.usage_lib import UsageContext
+
+from galley.recipes import Checkpoint, Recipe, resolve
+from galley.server.engine import arguments, features, plugin
+from galley.server.engine.launch import Launch
+from galley.server.errors import StartupError
+from galley.server.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+CONTEXT = UsageContext.OPENAI_API_SERVER
+WORKER_EXTENSION = "galley.server.engine.plugin.worker.WorkerExtension"
+# vLLM would take most of the machine's memory.
+CPU_CACHE_GIB = 2
+# Up to here, float32's speed is worth twice the memory.
+SMALL_MODEL_WIDTH = 1024
+
+
+def make_launch(words: list[str], ours: argparse.ArgumentParser, settings: Settings) -> Launch:
+    args, given = arguments.parse(words, ours)
+    configure_logging_from_args(args)
+    if not plugin.loaded:
+        raise StartupError(
+            "vLLM did not load Galley's plugin. If VLLM_PLUGINS is set, add `galley` to it; "
+            "otherwise install galley-serve with pip or uv, so that vLLM finds its entry point."
+        )
+    if isinstance(args.hf_token, str):
+        os.environ["HF_TOKEN"] = args.hf_token
+    checkpoint = Checkpoint.open(
+        args.model,
+        revision=args.revision,
+        tokenizer=args.tokenizer,
+        config_path=args.hf_config_path,
+        download_dir=args.download_dir,
+    )
+    if isinstance(args.hf_overrides, dict) and args.hf_overrides:
+        checkpoint = checkpoint.with_overrides(args.hf_overrides)
+    recipe = _recipe(args, checkpoint, settings)
+    launch = Launch(args, given, settings, checkpoint, recipe)
+    _apply_recipe(launch)
+    if current_platform.is_cpu():
+        _suit_cpu(launch)
+    args.worker_extension_cls = WORKER_EXTENSION
+    # The guards fetch media and hand vLLM data: URIs. An empty list would allow it every host.
+    args.allowed_media_domains = ["none.invalid"]
+    for configure in features.hooks("configure"):
+        configure(launch)
+    enter(launch)
+    _settle_parsers(launch)
+    return launch
+
+
+def enter(launch: Launch) -> None:
+    """Load the launch's plugins into this process."""
+    args = launch.args
+    configure_logging_from_args(args)
+    plugin.publish(launch.plugins)
+    if args.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+    if args.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+
+
+def make_config(launch: Launch, *, frontend: int = 0, frontends: int = 1) -> Any:
+    engine_args = AsyncEngineArgs.from_cli_args(launch.args)
+    engine_args._api_process_count = frontends
+    engine_args._api_process_rank = frontend
+    config = engine_args.create_engine_config(CONTEXT, headless=launch.settings.headless)
+    if config.model_config.runner_type != "generate":
+        raise StartupError(
+            f"{launch.args.model} would run as a {config.model_config.runner_type} model, and "
+            "Galley serves only text generation. Use `vllm serve` for embeddings and scores."
+        )
+    for check in features.hooks("check"):
+        check(launch, config)
+    return config
+
+
+def _recipe(args: argparse.Namespace, checkpoint: Checkpoint, settings: Settings) -> Recipe:
+    generation = None
+    if args.generation_config == "vllm":
+        generation = {}
+    elif args.generation_config != "auto":
+        generation = json.loads(Path(args.generation_config, "generation_config.json").read_bytes())
+    recipe = resolve(
+        checkpoint,
+        settings.recipe,
+        generation_config=generation,
+        chat_template=load_chat_template(args.chat_template),
+        tokenizer_mode=None if args.tokenizer_mode == "auto" else args.tokenizer_mode,
+        tool_parser=args.tool_call_parser,
+        reasoning_parser=args.reasoning_parser or args.structured_outputs_config.reasoning_parser,
+    )
+    if overrides := args.override_generation_config:
+        recipe = recipe.with_operator_defaults(overrides, "--override-generation-config")
+    if kwargs := args.default_chat_template_kwargs:
+        values = {"chat_template_kwargs": kwargs}
+        recipe = recipe.with_operator_defaults(values, "--default-chat-template-kwargs")
+    return recipe
+
+
+def _apply_recipe(launch: Launch) -> None:
+    recipe, args = launch.recipe, launch.args
+    known = (vars(args).keys() & _engine_flags()) - arguments.REASONS.keys()
+    for name, value in recipe.engine.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]}?" if close else "See `galley serve --help=all`."
+            raise recipe.error(f"engine.{name}", f"`{name}` is not an engine flag. {hint}")
+        if name in launch.given:
+            launch.decisions[f"engine.{name}"] = (getattr(args, name), "flag")
+        elif name == "enable_flashinfer_autotune" and "kernel_config" in launch.given:
+            # vLLM refuses to have this one said twice.
+            launch.decisions[f"engine.{name}"] = (getattr(args.kernel_config, name), "flag")
+        else:
+            setattr(args, name, value)
+    for name, value in recipe.environment.items():
+        launch.environment(name, value, recipe.origin(f"environment.{name}"))
+
+
+def _engine_flags() -> set[str]:
+    return set(AsyncEngineArgs.__dataclass_fields__) | arguments.HONOURED
+
+
+def _suit_cpu(launch: Launch) -> None:
+    if launch.args.kv_cache_memory_bytes is None:
+        launch.environment("VLLM_CPU_KVCACHE_SPACE", str(CPU_CACHE_GIB), "Galley's CPU default")
+    small = launch.checkpoint.text_config.get("hidden_size", math.inf) <= SMALL_MODEL_WIDTH
+    plain = "quantization_config" not in launch.checkpoint.config and not launch.args.quantization
+    if small and plain and launch.args.dtype == "auto" and _emulates_bfloat16():
+        launch.set("dtype", "float32", "this CPU has no bfloat16 unit, and the model is small")
+    if not launch.args.enforce_eager and shutil.which(os.environ.get("CXX", "g++")) is None:
+        launch.args.enforce_eager = True
+        launch.note("engine.enforce_eager", True, "there is no C++ compiler for torch.compile")
+
+
+def _emulates_bfloat16() -> bool:
+    return platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
+
+
+def _settle_parsers(launch: Launch) -> None:
+    """Try each parser on the tokenizer now; vLLM would find a mismatch after the load."""
+    args, recipe = launch.args, launch.recipe
+    model_config = AsyncEngineArgs.from_cli_args(args).create_model_config()
+    tokenizer = cached_tokenizer_from_config(model_config)
+    for key, flag, name in (
+        ("tool_parser", "tool_call_parser", recipe.tool_parser),
+        ("reasoning_parser", "reasoning_parser", recipe.reasoning_parser),
+    ):
+        option = "--" + flag.replace("_", "-")
+        if not name:
+            continue
+        try:
+            ParserManager.get_parser(
+                **{f"{key}_name": name},
+                enable_auto_tools=key == "tool_parser",
+                model_name=args.model,
+                is_harmony=model_config.hf_config.model_type == "gpt_oss",
+                tokenizer=tokenizer,
+            )
+        except (TypeError, KeyError, RuntimeError) as error:
+            cause = f"{name} does not work with this checkpoint: {error.__cause__ or error}"
+            if recipe.from_operator(key):
+                raise StartupError(f"The parser {cause}. Name another with {option}.") from None
+            # A fine-tune may have dropped the family's tokens, and can still chat.
+            logger.warning("The recipe's parser %s. It is off; %s names another.", cause, option)
+            launch.decisions[key] = (None, cause)
+        else:
+            setattr(args, flag, name)

@@ -1,0 +1,123 @@
+"""Where every request is checked and given its recipe, whatever route it came by."""
+
+from typing import TYPE_CHECKING, Any
+
+from galley.recipes import Recipe, RequestError, apply
+from galley.server.call import Call, Events, Json
+from galley.server.errors import invalid
+from galley.server.guards.fields import EngineFacts, check_request
+from galley.server.guards.media import inline_media
+from galley.server.guards.stack import Guards
+
+if TYPE_CHECKING:
+    from galley.server.engine.backend import Backend
+    from galley.server.ocr.service import OcrService
+
+_PROMPT_FIELDS = {"completion": "prompt", "responses": "input"}
+_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# The recipe speaks chat completions; these are Responses' names for the same things.
+_RESPONSES_NAMES = {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
+_PROMPT_VALUES = ("chat_template_kwargs", "mm_processor_kwargs")
+
+
+class Gateway:
+    def __init__(self, backend: "Backend", guards: Guards) -> None:
+        self.backend = backend
+        self.guards = guards
+        self.recipe = backend.launch.recipe
+        self.model_names = backend.handlers.names
+        self.on_gpu = backend.on_gpu
+        self._facts = EngineFacts(backend.vocab_size, backend.max_model_len, backend.max_logprobs)
+        self.ocr: OcrService | None = None
+        if self.recipe.ocr is not None:
+            from galley.server.ocr import service
+
+            self.ocr = service.OcrService(self)
+
+    async def handle(self, kind: str, body: Json, call: Call) -> Json | Events:
+        """`kind` names a method of the backend."""
+        body = {name: value for name, value in body.items() if value is not None}
+        shape = "messages" if kind == "count_tokens" else kind
+        call.prompt_field = _PROMPT_FIELDS.get(kind, "prompt" if "prompt" in body else "messages")
+        check_request(shape, body, self.guards.limits, self._facts)
+        if kind != "detokenize":
+            images = await inline_media(shape, body, self.guards.fetcher, self.guards.limits)
+            self._apply_recipe(shape, body, images, call)
+        if kind in ("chat", "completion"):
+            body.setdefault("request_id", call.id)
+        result: Json | Events = await getattr(self.backend, kind)(body, call)
+        return result
+
+    async def chat(self, body: Json, request_id: str) -> Json:
+        """One unstreamed chat completion, for a route of our own."""
+        reply = await self.handle("chat", body, Call(request_id))
+        assert isinstance(reply, dict)
+        return reply
+
+    def describe(self) -> Json:
+        """The recipe's values, and over them what was decided at start-up."""
+        rows = {row["key"]: row for row in self.recipe.describe()}
+        for key, (value, origin) in self.backend.launch.decisions.items():
+            rows[key] = {"key": key, "value": value, "origin": origin, "source": None}
+        return {
+            "model": self.model_names[0],
+            "recipe": self.recipe.name,
+            "values": [*rows.values()],
+        }
+
+    def close(self) -> None:
+        if self.ocr is not None:
+            self.ocr.close()
+
+    def _apply_recipe(self, kind: str, body: Json, images: int, call: Call) -> None:
+        names = _RESPONSES_NAMES if kind == "responses" else {}
+        try:
+            applied = apply(self.recipe, _in_chat_terms(kind, body, self.recipe), images=images)
+        except RequestError as error:
+            param = names.get(error.param, error.param)
+            raise invalid(str(error).replace(error.param, param, 1), param=param) from None
+        if applied.clamped:
+            report = (f"{names.get(name, name)}={value}" for name, value in applied.clamped.items())
+            call.headers["x-galley-clamped"] = ", ".join(report)
+
+        values = {names.get(name, name): value for name, value in applied.values.items()}
+        call.repetition = values.pop("repetition_detection", None)
+        body.pop("repetition_detection", None)
+        # A length is a ceiling. vLLM fits it to the room left, but refuses one above the context.
+        for name in _LENGTH_FIELDS:
+            if (length := values.get(name, body.get(name))) is not None:
+                values[name] = min(length, self.backend.max_model_len)
+
+        if kind == "messages":
+            call.recipe_values = values
+            values = {name: values[name] for name in _PROMPT_VALUES[:1] if name in values}
+        elif kind == "tokenize":
+            chat = "messages" in body
+            values = {name: values[name] for name in _PROMPT_VALUES if chat and name in values}
+        elif kind == "completion":
+            values = {name: value for name, value in values.items() if name not in _PROMPT_VALUES}
+        body.update(values)
+
+
+def _in_chat_terms(kind: str, body: Json, recipe: Recipe) -> Json:
+    if kind == "responses":
+        effort = _inside(body, "reasoning", "effort")
+        return body | {"max_tokens": body.get("max_output_tokens"), "reasoning_effort": effort}
+    if kind == "messages":
+        thinking = _inside(body, "thinking", "type")
+        terms = body | {"reasoning_effort": _inside(body, "output_config", "effort")}
+        kwargs = body.get("chat_template_kwargs", {})
+        if (
+            thinking is not None
+            and recipe.thinking
+            and recipe.thinking.switches
+            and isinstance(kwargs, dict)
+        ):
+            terms["chat_template_kwargs"] = {"enable_thinking": thinking != "disabled"} | kwargs
+        return terms
+    return body
+
+
+def _inside(body: Json, outer: str, inner: str) -> Any:
+    value = body.get(outer)
+    return value.get(inner) if isinstance(value, dict) else None
