@@ -84,7 +84,7 @@ def _without_nulls(data: Json) -> Json:
 
 def _pruned(data: Json) -> Json:
     """`data` with no null at any depth."""
-    result = {}
+    result: Json = {}
     for key, value in data.items():
         if isinstance(value, dict):
             result[key] = _pruned(value)

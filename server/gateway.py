@@ -24,6 +24,7 @@ class Gateway:
     def __init__(self, backend: "Backend", guards: Guards) -> None:
         self.backend = backend
         self.guards = guards
+        backend.engine.try_grammar = guards.grammars.check
         self.recipe = backend.launch.recipe
         self.model_names = backend.handlers.names
         self.on_gpu = backend.on_gpu
@@ -66,6 +67,7 @@ class Gateway:
         }
 
     def close(self) -> None:
+        self.guards.grammars.close()
         if self.ocr is not None:
             self.ocr.close()
 

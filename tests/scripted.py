@@ -158,7 +158,7 @@ class Scripted(Server):
         return self.tokenizer.decode(self.core.requests[-1].prompt_token_ids)
 
     def say(self, text, group=1):
-        """Answer with `text` and then EOS. `group` is the tokens a step: a number or an iterator."""
+        """Answer with `text`, then EOS. `group` is the tokens a step: a number or an iterator."""
         ids = [*self.tokenizer.encode(text, add_special_tokens=False), self.tokenizer.eos_token_id]
         self.core.steps, self.core.finish = [], "stop"
         while ids:

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
 from vllm.outputs import RequestOutput
@@ -25,6 +25,9 @@ LOOP = _Loop("repetition_detected")
 
 
 class Engine(AsyncLLM):
+    # The guards' trial of an output grammar, which the gateway puts here.
+    try_grammar: Callable[[Any], Awaitable[None]]
+
     def attach(self, launch: Launch) -> None:
         self._admit = [functools.partial(hook, launch) for hook in features.hooks("admit")]
         self._ended: str | None = None
@@ -74,6 +77,7 @@ class Engine(AsyncLLM):
             admit(params)
         try:
             if params.structured_outputs is not None:
+                await self.try_grammar(params.structured_outputs)
                 # Checking a schema compiles it, which can take seconds.
                 tasks = await self.get_supported_tasks()
                 self._verified[id(params)] = await asyncio.to_thread(self._verify, params, tasks)

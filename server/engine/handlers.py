@@ -74,7 +74,7 @@ class _Streaming:
             "completion_tokens": chunks.tokens,
             "completion_tokens_details": chunks.details(),
         }
-        tail = {"choices": [], "usage": usage, "system_fingerprint": self.system_fingerprint}
+        tail: Json = {"choices": [], "usage": usage, "system_fingerprint": self.system_fingerprint}
         return event(conform.chunk(chunks.head | tail, drafts) or {})
 
     async def _general(self, lines: AsyncGenerator[str, None]) -> Events:

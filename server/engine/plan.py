@@ -21,6 +21,7 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
+from vllm.utils.cpu_resource_utils import get_visible_memory_node
 
 from galley.recipes import Checkpoint, Recipe, resolve
 from galley.server.engine import arguments, features, plugin
@@ -154,6 +155,22 @@ def _suit_cpu(launch: Launch) -> None:
     if not launch.args.enforce_eager and shutil.which(os.environ.get("CXX", "g++")) is None:
         launch.args.enforce_eager = True
         launch.note("engine.enforce_eager", True, "there is no C++ compiler for torch.compile")
+    _share_cores(launch)
+
+
+def _share_cores(launch: Launch) -> None:
+    """vLLM wants a NUMA node for each worker, and pins every data-parallel rank to the first."""
+    args = launch.args
+    width = args.tensor_parallel_size * args.pipeline_parallel_size
+    workers = max(width * args.data_parallel_size // args.nnodes, 1)
+    if args.data_parallel_size == 1 and workers <= len(get_visible_memory_node()):
+        return
+    reason = "several workers share this machine's cores"
+    launch.environment("VLLM_CPU_OMP_THREADS_BIND", "nobind", reason)
+    if args.data_parallel_size_local is not None and args.nnodes == 1:
+        workers = max(width * args.data_parallel_size_local, 1)
+    threads = max(len(os.sched_getaffinity(0)) // workers, 1)
+    launch.environment("OMP_NUM_THREADS", str(threads), reason)
 
 
 def _emulates_bfloat16() -> bool:
