@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +29,16 @@ class Checkpoint:
         tokenizer: str | None = None,
         config_path: str | None = None,
         download_dir: str | None = None,
+        refresh: bool = True,
     ) -> "Checkpoint":
-        """`model`, `tokenizer` and `config_path` are each a folder or a hub id."""
+        """`model`, `tokenizer` and `config_path` are each a folder or a hub id.
+
+        Without `refresh`, a cached model is read as it is, with no look for a newer commit.
+        """
         name = str(model)
-        files = locate(name, revision, download_dir)
-        config_files = locate(config_path, revision, download_dir) if config_path else files
+        find = partial(locate, cache=download_dir, refresh=refresh)
+        files = find(name, revision)
+        config_files = find(config_path, revision) if config_path else files
         if path := config_files.path("config.json"):
             config = read_json(path)
         elif path := config_files.path("params.json"):
@@ -44,7 +49,7 @@ class Checkpoint:
                 "not a model that can be served. Give the folder or hub id of a whole checkpoint."
             )
         if tokenizer and tokenizer != name:
-            return cls(name, config, files, locate(tokenizer, None, download_dir))
+            return cls(name, config, files, find(tokenizer, None))
         return cls(name, config, files, files)
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> "Checkpoint":

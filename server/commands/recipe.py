@@ -26,7 +26,8 @@ def run(args: argparse.Namespace) -> int:
     from galley.recipes import Checkpoint, RecipeError, resolve
 
     try:
-        recipe = resolve(Checkpoint.open(args.model, revision=args.revision), args.recipe)
+        checkpoint = Checkpoint.open(args.model, revision=args.revision, refresh=False)
+        recipe = resolve(checkpoint, args.recipe)
     except RecipeError as error:
         print(f"galley: {error}", file=sys.stderr)
         return 1
