@@ -49,6 +49,13 @@ def agreement(model: Model, texts: Tokens) -> float:
     return (draft[:, :-1] == target[:, 1:]).float().mean().item()
 
 
+def share_chosen(model: Model, prompts: Tokens, answers: Tokens) -> float:
+    """How many of the answers' tokens the target would have chosen, given those before."""
+    texts = [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]
+    choices = _logits(model, texts, 0)[0][:, len(prompts[0]) - 1 : -1].argmax(-1)
+    return (choices.cpu() == torch.tensor(answers)).float().mean().item()
+
+
 @torch.no_grad()
 def greedy(model: Model, prompts: Tokens, count: int) -> list[list[int]]:
     tokens = torch.tensor(prompts, device=model.lm_head.weight.device)

@@ -1,0 +1,151 @@
+"""MTP end to end on one GPU: acceptance against a simulation, and tokens a second.
+
+python -m benchmarks.tiny_deepseek /tmp/deep --size gpu
+python -m benchmarks.mtp /tmp/deep
+"""
+
+import argparse
+import asyncio
+import json
+import statistics
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import aiohttp
+import uvloop
+
+from benchmarks.timing import exclusive, machine, table
+from benchmarks.tiny_deepseek import checkpoint, corpus, served, simulate
+from benchmarks.tiny_deepseek.simulate import Tokens
+from galley.server.engine.mtp import schedule
+from tests.serving import Server, serve, stock
+
+K = 3
+PROMPT, ANSWER = 64, 256
+ARMS = {
+    "galley": "Galley",
+    "off": "Galley, --mtp off",
+    "stock": "vllm serve",
+    "same": "vllm serve, Galley's speculative config",
+    "fixed": f"vllm serve, k = {K} at any load",
+}
+
+
+def start(stack: ExitStack, args: argparse.Namespace) -> dict[str, Server]:
+    most = max(args.streams)
+    flags = served.gpu_flags(most, PROMPT + ANSWER, compiled=not args.quick_start)
+    fixed = {"method": "mtp", "num_speculative_tokens": K}
+    ranges = schedule.by_batch_size(K, most, may_stop=True)
+    same = fixed | {"num_speculative_tokens_per_batch_size": ranges} if ranges else fixed
+    commands = {
+        "galley": (serve,),
+        "off": (serve, "--mtp", "off"),
+        "stock": (stock,),
+        "same": (stock, "--speculative-config", json.dumps(same)),
+        "fixed": (stock, "--speculative-config", json.dumps(fixed)),
+    }
+    servers = {}
+    for arm in ("galley", *args.against):
+        program, *own = commands[arm]
+        log = args.logs and args.logs / f"{arm}.log"
+        servers[arm] = stack.enter_context(program(args.folder, *flags, *own, wait=False, log=log))
+    for server in servers.values():
+        server.wait_ready()
+    return servers
+
+
+def report_acceptance(servers: dict[str, Server], folder: Path, streams: int) -> None:
+    model = checkpoint.load(folder, "cuda")
+    prompts = corpus.held_out_prompts(folder, 64, PROMPT)
+    # Few enough at once that k stays whole.
+    batch = min(streams, 32)
+
+    def answers(server: Server) -> list[list[int]]:
+        batches = [prompts[first : first + batch] for first in range(0, len(prompts), batch)]
+        return [answer for each in batches for answer in served.greedy(server, each, ANSWER)]
+
+    drafts = served.Drafts(servers["galley"], K)
+    ours = answers(servers["galley"])
+    print(f"acceptance, served:    {served.percent(drafts.rates())}")
+    print(f"acceptance, simulated: {served.percent(simulate.acceptance(model, prompts, ours, K))}")
+    written = corpus.held_out_prompts(folder, 32, PROMPT + ANSWER)
+    print(f"first position along held-out text: {simulate.agreement(model, written):.1%}")
+    if "off" in servers:
+        gaps = [p.gap for p in simulate.partings(model, prompts, ours, answers(servers["off"]))]
+        print(
+            f"{len(gaps)} of {len(prompts)} answers part from --mtp off, "
+            f"at logits at most {max(gaps, default=0):.3f} apart",
+            flush=True,
+        )
+
+
+async def tokens_a_second(
+    server: Server, prompts: Tokens, streams: int, temperature: float
+) -> float:
+    """From the first request to the last token. Chunks go unparsed, to keep the client cheap."""
+    fields = {"model": server.model, "max_tokens": ANSWER, "ignore_eos": True, "stream": True}
+    fields |= {"temperature": temperature, "stream_options": {"include_usage": True}}
+
+    async def stream(session: aiohttp.ClientSession, share: Tokens) -> int:
+        tokens = 0
+        for prompt in share:
+            async with session.post("/v1/completions", json=fields | {"prompt": prompt}) as reply:
+                reply.raise_for_status()
+                *_, last, _done = (await reply.read()).strip().rsplit(b"\n\n", 2)
+            tokens += json.loads(last.removeprefix(b"data: "))["usage"]["completion_tokens"]
+        return tokens
+
+    async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as http:
+        began = time.perf_counter()
+        counts = await asyncio.gather(*(stream(http, prompts[i::streams]) for i in range(streams)))
+        return sum(counts) / (time.perf_counter() - began)
+
+
+def report_speed(servers: dict[str, Server], args: argparse.Namespace) -> None:
+    loads = [(streams, 0.0) for streams in args.streams] + [(1, t) for t in args.temperature]
+    # No server sees a prompt twice, so none is answered from the prefix cache.
+    needed = sum(max(streams, 2) for streams, _ in loads) * (args.rounds + 1)
+    unused = iter(corpus.held_out_prompts(args.folder, 64 + needed, PROMPT)[64:])
+
+    def one_round(streams: int, temperature: float) -> dict[str, float]:
+        prompts = [next(unused) for _ in range(max(streams, 2))]
+        return {
+            arm: uvloop.run(tokens_a_second(server, prompts, streams, temperature))
+            for arm, server in servers.items()
+        }
+
+    for streams, temperature in loads:
+        one_round(streams, temperature)
+        with exclusive():
+            rounds = [one_round(streams, temperature) for _ in range(args.rounds)]
+        rows = []
+        for arm in servers:
+            ratios = [each["galley"] / each[arm] for each in rounds]
+            speed = statistics.median(each[arm] for each in rounds)
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            rows.append((ARMS[arm], speed, statistics.median(ratios), spread))
+        title = f"{streams} at once, temperature {temperature:g}"
+        print(f"\n{table([title, 'tokens a second', 'Galley / this', 'range'], rows)}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path, help="the trained model")
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 32, 128])
+    parser.add_argument("--temperature", type=float, nargs="*", default=[0.6], help="one stream")
+    peers = [arm for arm in ARMS if arm != "galley"]
+    parser.add_argument("--against", nargs="+", choices=peers, default=peers)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--quick-start", action="store_true", help="no torch.compile in any server")
+    parser.add_argument("--logs", type=Path, help="a folder to keep the servers' logs in")
+    args = parser.parse_args()
+    with ExitStack() as stack:
+        servers = start(stack, args)
+        print(machine(), flush=True)
+        report_acceptance(servers, args.folder, max(args.streams))
+        report_speed(servers, args)
+
+
+if __name__ == "__main__":
+    main()
