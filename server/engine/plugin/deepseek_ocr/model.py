@@ -56,29 +56,31 @@ class Pages(torch.nn.Module):
     def embed_multimodal(
         self, *, pages: Sequence[torch.Tensor], sheets: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
-        """For each image: its tiles as one grid of tokens, the whole page, a separator."""
+        """For each image: its tiles, the whole page, a separator."""
         tile = self.modes["gundam"].tile
-        tiled = [_cut(sheet, tile) for sheet in sheets if len(sheet)]
+        tiled = [cut(sheet, tile) for sheet in sheets if len(sheet)]
         features = self.encoder([*(page[None] for page in pages), *tiled])
         of_tiles = iter(features[len(pages) :])
         embeddings = []
         for page, sheet, whole in zip(pages, sheets, features, strict=False):
-            parts = [self._rows(next(of_tiles), tile, len(sheet) // tile)] if len(sheet) else []
-            parts += [self._rows(whole, len(page), 1), self.view_seperator[None]]
+            parts = [self._sequence(next(of_tiles), tile, len(sheet) // tile)] if len(sheet) else []
+            parts += [self._sequence(whole, len(page), 1), self.view_seperator[None]]
             embeddings.append(torch.cat(parts))
         return embeddings
 
-    def _rows(self, features: torch.Tensor, side: int, rows: int) -> torch.Tensor:
-        """Views that lie in `rows` rows, read line by line across all of them."""
+    def _sequence(self, features: torch.Tensor, side: int, rows: int) -> torch.Tensor:
+        """Views that lie in `rows` rows, read line by line across them; or else view by view."""
+        features = features.to(self.view_seperator.dtype)
+        if not self.modes["gundam"].row_ends:
+            return features.flatten(0, 1)
         tokens, width = side // PIXELS_PER_TOKEN, features.shape[-1]
-        grid = features.to(self.view_seperator.dtype).view(rows, -1, tokens, tokens, width)
+        grid = features.view(rows, -1, tokens, tokens, width)
         lines = grid.transpose(1, 2).reshape(rows * tokens, -1, width)
-        if self.modes["gundam"].row_ends:
-            lines = torch.cat([lines, self.image_newline.expand(len(lines), 1, width)], dim=1)
-        return lines.flatten(0, 1)
+        ends = self.image_newline.expand(len(lines), 1, width)
+        return torch.cat([lines, ends], dim=1).flatten(0, 1)
 
 
-def _cut(sheet: torch.Tensor, tile: int) -> torch.Tensor:
+def cut(sheet: torch.Tensor, tile: int) -> torch.Tensor:
     rows = len(sheet) // tile
     return sheet.view(rows, tile, -1, tile, 3).transpose(1, 2).reshape(-1, tile, tile, 3)
 

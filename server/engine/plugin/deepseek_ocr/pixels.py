@@ -14,7 +14,7 @@ _LONGEST_SIDE = 1 << 16
 
 
 def resize(image: Image.Image, layout: Layout) -> tuple[Pixels, Pixels]:
-    """The whole page [side, side, 3], and the uncut sheet of tiles [rows * tile, columns * tile, 3].
+    """The whole page [side, side, 3], and the uncut tiles [rows * tile, columns * tile, 3].
 
     Pillow releases the interpreter's lock while it resizes, so threads run this in parallel.
     """

@@ -1,0 +1,162 @@
+"""Pages a second through `galley serve` and `vllm serve`, on one GPU in one run.
+
+    python -m benchmarks.ocr_throughput [--model FOLDER] [options] [-- FLAGS FOR EVERY ENGINE]
+
+Each server gets the same A4 pages as PNG files in chat requests, in gundam, and writes exactly
+--tokens tokens for each. Galley runs its n-gram blocker; vLLM's does not load on a GPU's default
+runner, so vLLM runs none. Without --model, the weights are random and of DeepSeek-OCR's size.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import shlex
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import psutil
+from vllm.third_party import pynvml
+
+from benchmarks.timing import exclusive, machine, table
+from tests import serving
+from tests.ocr import pages
+from tests.ocr_engine import chat, checkpoint
+
+# What vLLM's guide to this model asks for, and what its encoder needs in order to start.
+STOCK_FLAGS = ("--no-enable-prefix-caching", "--mm-processor-cache-gb", "0")
+STOCK_ENV = {"TRITON_ALLOW_NON_CONSTEXPR_GLOBALS": "1"}
+SERVERS = ("galley", "vllm", "vllm --api-server-count 8 -cc.cudagraph_mm_encoder=true")
+# DeepSeek-OCR's cache for one token, and more tokens than an A4 page's prompt has.
+CACHE_BYTES, PROMPT_TOKENS = 12 * 2 * 1280 * 2, 960
+# Connections that open in one instant would all be accepted by one of several API processes.
+CONNECTION_GAP = 0.01
+
+
+@dataclass
+class Run:
+    rate: float
+    prompt_tokens: set[int]
+    gpu_busy: float
+    api_ms: float
+    engine_ms: float
+
+
+def start(
+    line: str, model: Path, common: list[str], log: Path
+) -> contextlib.AbstractContextManager[serving.Server]:
+    program, *flags = shlex.split(line)
+    if program == "galley":
+        return serving.serve(model, *common, *flags, wait=False, log=log)
+    return serving.stock(model, *STOCK_FLAGS, *common, *flags, env=STOCK_ENV, wait=False, log=log)
+
+
+def bodies(line: str, images: list[dict], count: int, tokens: int) -> list[bytes]:
+    fields = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0}
+    fields["skip_special_tokens"] = False
+    if line.startswith("galley"):
+        fields["repetition_detection"] = {"max_pattern_size": 0}
+    turns = [[{"role": "user", "content": [image, chat.text(chat.TASK)]}] for image in images]
+    encoded = [json.dumps(fields | {"messages": messages}).encode() for messages in turns]
+    return [encoded[index % len(encoded)] for index in range(count)]
+
+
+def cpu_seconds(server: serving.Server) -> tuple[float, float]:
+    """Spent outside the engine, and inside it."""
+    spent = [0.0, 0.0]
+    for process in (psutil.Process(server.process.pid), *server.descendants()):
+        spent["EngineCore" in " ".join(process.cmdline())] += sum(process.cpu_times()[:2])
+    return spent[0], spent[1]
+
+
+async def load(server: serving.Server, requests: list[bytes], at_once: int, tokens: int) -> Run:
+    waiting, prompts, busy = iter(requests), set(), []
+    url, headers = f"{server.url}/v1/chat/completions", {"content-type": "application/json"}
+
+    async def client(number: int) -> None:
+        await asyncio.sleep(number * CONNECTION_GAP)
+        for body in waiting:
+            async with session.post(url, data=body, headers=headers) as response:
+                reply = await response.json()
+            if response.status != 200 or reply["usage"]["completion_tokens"] != tokens:
+                raise RuntimeError(f"a page did not get its {tokens} tokens: {reply}")
+            prompts.add(reply["usage"]["prompt_tokens"])
+
+    async def watch() -> None:
+        card = pynvml.nvmlDeviceGetHandleByIndex(0)
+        while True:
+            busy.append(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
+            await asyncio.sleep(0.2)
+
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(
+        connector=connector, timeout=aiohttp.ClientTimeout()
+    ) as session:
+        watcher = asyncio.create_task(watch())
+        before, began = cpu_seconds(server), time.perf_counter()
+        await asyncio.gather(*map(client, range(min(at_once, len(requests)))))
+        seconds, after = time.perf_counter() - began, cpu_seconds(server)
+        watcher.cancel()
+    api, engine = (1e3 * (b - a) / len(requests) for a, b in zip(before, after, strict=True))
+    return Run(len(requests) / seconds, prompts, statistics.mean(busy), api, engine)
+
+
+def compare(options: argparse.Namespace, scratch: Path) -> dict[str, Run]:
+    model = options.model or checkpoint.write("deepseek-ocr", scratch / "deepseek-ocr")
+    at_once, tokens = options.at_once, options.tokens
+    # The servers share the card, so each gets a cache that just holds the pages in flight.
+    cache = at_once * (PROMPT_TOKENS + tokens) * CACHE_BYTES
+    common = ["--kv-cache-memory-bytes", str(cache), "--gpu-memory-utilization", "0.05"]
+    common += ["--max-num-seqs", str(at_once), *options.flags]
+    logs, runs = options.logs or scratch, {}
+    with contextlib.ExitStack() as stack:
+        servers = {
+            line: stack.enter_context(start(line, model, common, logs / f"server-{number}.log"))
+            for number, line in enumerate(options.server or SERVERS)
+        }
+        kinds = (pages.prose, pages.columns, pages.report)
+        images = [chat.image(pages.picture(kinds[seed % 3](seed), dpi=150)) for seed in range(24)]
+        for line, server in servers.items():
+            server.wait_ready()
+            asyncio.run(load(server, bodies(line, images, 32, 32), at_once, 32))
+            requests = bodies(line, images, options.pages, tokens)
+            with exclusive():
+                runs[line] = asyncio.run(load(server, requests, at_once, tokens))
+            print(f"{line}: {runs[line]}", flush=True)
+            server.stop()
+    if len({frozenset(run.prompt_tokens) for run in runs.values()}) > 1:
+        raise RuntimeError("the servers did not build prompts of the same length")
+    return runs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", type=Path, help="a DeepSeek-OCR checkpoint")
+    parser.add_argument("--pages", type=int, default=256)
+    parser.add_argument("--at-once", type=int, default=128, help="pages in flight")
+    parser.add_argument("--tokens", type=int, default=800, help="output tokens a page")
+    parser.add_argument("--server", action="append", help="'galley FLAGS' or 'vllm FLAGS'")
+    parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
+    parser.add_argument("flags", nargs="*", help="for every engine")
+    options = parser.parse_args()
+
+    pynvml.nvmlInit()
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = compare(options, Path(scratch))
+    first = next(iter(runs.values()))
+    header = ("server", "pages a second", "the first's lead", "GPU busy %")
+    header += ("API CPU ms a page", "engine CPU ms a page")
+    rows = [
+        (line, run.rate, first.rate / run.rate, run.gpu_busy, run.api_ms, run.engine_ms)
+        for line, run in runs.items()
+    ]
+    print(machine())
+    print(table(header, rows))
+
+
+if __name__ == "__main__":
+    main()
