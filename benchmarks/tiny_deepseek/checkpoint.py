@@ -50,6 +50,15 @@ def load(folder: Path, device: str = "cpu") -> Model:
     return model.eval()
 
 
+def copy_without_draft(source: Path, folder: Path) -> Path:
+    """As transformers saves a fine-tune: the config still declares the layer."""
+    shutil.copytree(source, folder)
+    depth = json.loads((source / "config.json").read_text())["num_hidden_layers"]
+    state = load_file(source / WEIGHTS)
+    save_file({n: v for n, v in state.items() if f".layers.{depth}." not in n}, folder / WEIGHTS)
+    return folder
+
+
 def copy_with_broken_draft(source: Path, folder: Path) -> Path:
     """Swaps the halves of `eh_proj`, as a port that gets their order wrong would."""
     shutil.copytree(source, folder)

@@ -1,14 +1,11 @@
-"""The deep model on a GPU. Set TRAINED_MODEL to its folder to skip the training."""
+"""The deep trained model on a GPU."""
 
 import functools
-import os
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
 from benchmarks.tiny_deepseek import checkpoint, corpus, served, simulate
-from benchmarks.tiny_deepseek.train import SIZES, train
 from tests.serving import serve
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
@@ -66,11 +63,8 @@ class Fleet:
 
 
 @pytest.fixture(scope="module")
-def fleet(request, tmp_path_factory):
+def fleet(request, trained, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("fleet")
-    trained = Path(os.environ.get("TRAINED_MODEL", scratch / "trained"))
-    if not trained.exists():
-        train(SIZES["gpu"], trained)
     selected = [item for item in request.session.items if item.module is request.module]
     names = {item.callspec.params["name"] for item in selected}
     if not all(name.startswith("fp8") for name in names):

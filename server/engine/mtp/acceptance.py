@@ -38,7 +38,7 @@ class Tally:
         """Why these drafts did not pay."""
         rates = self.rates()
         if rates and rates[0] < MIN_FIRST_RATE:
-            return f"only {rates[0]:.0%} of the last {self.drafts} first tokens were accepted"
+            return f"only {rates[0]:.1%} of the last {self.drafts} first tokens were accepted"
         if len(rates) > 1 and self.drafted[1] >= MIN_SECOND_TOKENS and not self.accepted[1]:
             return f"none of the last {self.drafted[1]} second tokens was accepted"
         return None
