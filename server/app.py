@@ -30,7 +30,7 @@ async def _render(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {asked}. /docs lists the routes; OpenAI's begin with /v1."
         error = ApiError(error.status_code, message, code=code, headers=error.headers)
     elif not isinstance(error, ApiError):
-        # Starlette raises it again afterwards, and uvicorn logs the traceback.
+        # Starlette raises it again afterwards, and the guards log the traceback.
         message = (
             "The server failed on this request. Its log has the cause under this request's id."
         )

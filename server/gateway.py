@@ -3,7 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from galley.recipes import Recipe, RequestError, apply
+from galley.recipes.extras import BLOCKER_KEYS
 from galley.server.call import Call, Events, Json
+from galley.server.engine.plugin.blocker import PROCESSOR
 from galley.server.errors import invalid
 from galley.server.guards.fields import EngineFacts, check_request
 from galley.server.guards.media import inline_media
@@ -29,6 +31,8 @@ class Gateway:
         self.model_names = backend.handlers.names
         self.on_gpu = backend.on_gpu
         self._facts = EngineFacts(backend.vocab_size, backend.max_model_len, backend.max_logprobs)
+        processors = backend.launch.args.logits_processors or ()
+        self._other_processors = any(name != PROCESSOR for name in processors)
         self.ocr: OcrService | None = None
         if self.recipe.ocr is not None:
             from galley.server.ocr import service
@@ -73,6 +77,10 @@ class Gateway:
 
     def _apply_recipe(self, kind: str, body: Json, images: int, call: Call) -> None:
         names = _RESPONSES_NAMES if kind == "responses" else {}
+        theirs: Json = {}
+        if self._other_processors and (given := body.get("vllm_xargs")):
+            # These are for the operator's own logits processors to check.
+            theirs = {key: given.pop(key) for key in list(given) if key not in BLOCKER_KEYS}
         try:
             applied = apply(self.recipe, _in_chat_terms(kind, body, self.recipe), images=images)
         except RequestError as error:
@@ -83,6 +91,8 @@ class Gateway:
             call.headers["x-galley-clamped"] = ", ".join(report)
 
         values = {names.get(name, name): value for name, value in applied.values.items()}
+        if theirs:
+            values["vllm_xargs"] = (values.get("vllm_xargs") or {}) | theirs
         call.repetition = values.pop("repetition_detection", None)
         body.pop("repetition_detection", None)
         # A length is a ceiling. vLLM fits it to the room left, but refuses one above the context.
@@ -102,6 +112,8 @@ class Gateway:
 
 
 def _in_chat_terms(kind: str, body: Json, recipe: Recipe) -> Json:
+    if kind == "completion" and body.get("echo") and body.get("max_tokens") == 0:
+        return body | {"max_tokens": 1}  # It only scores the prompt, and vLLM drops the one token.
     if kind == "responses":
         effort = _inside(body, "reasoning", "effort")
         return body | {"max_tokens": body.get("max_output_tokens"), "reasoning_effort": effort}

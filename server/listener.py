@@ -106,11 +106,6 @@ def _with_direct_writes(base: Any) -> type[asyncio.Protocol]:
             super().on_message_begin()
             self.scope[WRITE] = self._write_chunk
 
-        def _start_asgi_task(self, cycle: Any, app: Any) -> None:
-            # With pipelining, `self.cycle` is the last request read, not the one being answered.
-            self._answering = cycle
-            super()._start_asgi_task(cycle, app)
-
         def _write_chunk(self, data: bytes) -> bool:
             transport = self.transport
             if self.flow.write_paused or transport.is_closing():

@@ -19,10 +19,8 @@ from unittest import mock
 import uvloop
 
 from galley.server import listener
-from galley.server.commands.serve import make_parser
+from galley.server.commands.serve import make_parser, read_flags
 from galley.server.frontend import Frontend
-from galley.server.guards.settings import GuardSettings
-from galley.server.settings import Settings
 from tests.serving import Server
 
 
@@ -128,8 +126,7 @@ class Source:
 class Scripted(Server):
     def __init__(self, model, flags):
         parser = make_parser()
-        ours, words = parser.parse_known_args([str(model), "--port", "0", *map(str, flags)])
-        settings, guards = Settings.from_args(ours), GuardSettings.from_args(ours)
+        settings, guards, words = read_flags(parser, [str(model), "--port", "0", *map(str, flags)])
         os.environ.update(guards.limits.engine_environment())
         self._sock = listener.listen(settings, shared=False)
         super().__init__(None, self._sock.getsockname()[1], None, next(iter(guards.api_keys), None))
@@ -172,6 +169,12 @@ class Scripted(Server):
             if not self.thread.is_alive():
                 raise self.outcome
             time.sleep(0.02)
+
+    def kill_engine(self):
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        self.core.resources.engine_dead = True
+        self._loop.call_soon_threadsafe(self.core._outputs.put_nowait, EngineDeadError())
 
     def terminate(self):
         """What SIGTERM does."""

@@ -34,6 +34,15 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def read_flags(
+    parser: argparse.ArgumentParser, words: list[str]
+) -> tuple[Settings, GuardSettings, list[str]]:
+    """Galley's settings, and the words that are left for vLLM."""
+    in_file, _ = parser.parse_known_args(_config_words(words))
+    ours, theirs = parser.parse_known_args(words, in_file)
+    return Settings.from_args(ours), GuardSettings.from_args(ours), theirs
+
+
 def main(words: list[str]) -> int:
     try:
         topic = next((word[7:] for word in words if word.startswith("--help=")), None)
@@ -43,9 +52,7 @@ def main(words: list[str]) -> int:
 
             show_help(topic)
         parser = make_parser()
-        in_file, _ = parser.parse_known_args(_config_words(words))
-        ours, theirs = parser.parse_known_args(words, in_file)
-        own, guards = Settings.from_args(ours), GuardSettings.from_args(ours)
+        own, guards, theirs = read_flags(parser, words)
         _require_engine()
     except StartupError as error:
         return _fail(str(error), "text")

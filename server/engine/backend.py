@@ -69,6 +69,7 @@ class Backend:
 
     async def responses(self, body: Json, call: Call) -> Json | Events:
         self._check_tool_choice(body)
+        _join_earlier_turns(body.get("input"))
         result = await _run(self.handlers.responses.create_responses, ResponsesRequest, body, call)
         if isinstance(result, AsyncGenerator):
             return _events(result, call, _response_event)
@@ -76,6 +77,7 @@ class Backend:
 
     async def messages(self, body: Json, call: Call) -> Json | Events:
         self._check_tool_choice(body)
+        body.setdefault("model", self.handlers.names[0])
         handle = self.handlers.messages.create_messages
         result = await _run(handle, AnthropicMessagesRequest, body, call)
         if isinstance(result, AsyncGenerator):
@@ -83,6 +85,7 @@ class Backend:
         return {"stop_reason": None, "stop_sequence": None} | _dump(result, exclude_none=True)
 
     async def count_tokens(self, body: Json, call: Call) -> Json:
+        body.setdefault("model", self.handlers.names[0])
         handle = self.handlers.messages.count_tokens
         return _dump(await _run(handle, AnthropicCountTokensRequest, body, call), exclude_none=True)
 
@@ -133,6 +136,16 @@ async def _parse(model: Any, body: Json, call: Call) -> Any:
             f"The request does not have the documented shape ({type(error).__name__}: {error}). "
             "Compare it with /docs."
         ) from None
+
+
+def _join_earlier_turns(items: Any) -> None:
+    """Of an assistant's message, vLLM's Responses reads the first part and nothing else."""
+    for item in items if isinstance(items, list) else ():
+        if item.get("role") == "assistant" and isinstance(parts := item.get("content"), list):
+            texts = [p.get("text", p.get("refusal")) if isinstance(p, dict) else p for p in parts]
+            if not all(isinstance(text, str) for text in texts):
+                raise invalid("An assistant's message holds only text parts.", param="input")
+            item["content"] = "".join(map(str, texts))
 
 
 def _completion(handler: Any, result: Any, call: Call) -> Json | Events:

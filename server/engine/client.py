@@ -9,11 +9,12 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from galley.server import metrics
 from galley.server.call import CALL, Call
 from galley.server.engine import errors, features
 from galley.server.engine.launch import Launch
 from galley.server.engine.mtp.usage import draft_counts
-from galley.server.errors import ApiError
+from galley.server.errors import ApiError, invalid
 from galley.server.repetition import Detector
 
 
@@ -53,7 +54,7 @@ class Engine(AsyncLLM):
                     tap.open = False
                 finished = output.finished
                 _count_drafts(call, output)
-                _settle(output)
+                _settle(output, constrained=params.structured_outputs is not None)
                 call.started = True
                 yield output
         except Exception as error:
@@ -164,13 +165,20 @@ class _Tap:
         return make_output
 
 
-def _settle(output: RequestOutput) -> None:
+def _settle(output: RequestOutput, *, constrained: bool) -> None:
     """Leave only finish reasons that OpenAI knows."""
     for sequence in output.outputs:
         if sequence.stop_reason is LOOP:
             sequence.finish_reason, sequence.stop_reason = "length", str(LOOP)
+            metrics.OCR_LOOPS.inc()
         elif sequence.finish_reason == "abort":
             raise errors.engine_down("The engine dropped this request.")
+        elif sequence.finish_reason == "error" and constrained:
+            raise invalid(
+                "The output's schema or grammar could not be compiled, or left no token to sample. "
+                "Check it, and any bad_words, stop_token_ids or min_tokens beside it.",
+                code="schema_unsatisfiable",
+            )
         elif sequence.finish_reason == "error":
             message = "The engine failed on this request; the server's log has the cause."
             raise ApiError(500, message, code="internal_error")

@@ -146,6 +146,10 @@ class Completion(_Streaming, OpenAIServingCompletion):
         stock = super().completion_stream_generator
         return self._general(stock(request, inputs, outputs, request_id, created, model, **more))
 
+    def _extract_prompt_text(self, prompt: Any) -> str:
+        """Ids that pad the vocabulary decode to nothing, which vLLM's `echo` does not expect."""
+        return super()._extract_prompt_text(prompt) or ""
+
 
 class Messages(_Streaming, AnthropicServingMessages):
     """vLLM turns an Anthropic request into a chat request, which has the recipe's fields."""

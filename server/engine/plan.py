@@ -4,24 +4,18 @@ import argparse
 import difflib
 import json
 import logging
-import math
 import os
-import platform
-import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.logger import configure_logging_from_args
 from vllm.parser import ParserManager
-from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
 from vllm.renderers.chat_utils import load_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.cpu_resource_utils import get_visible_memory_node
 
 from galley.recipes import Checkpoint, Recipe, resolve
 from galley.server.engine import arguments, features, plugin
@@ -33,10 +27,6 @@ logger = logging.getLogger(__name__)
 
 CONTEXT = UsageContext.OPENAI_API_SERVER
 WORKER_EXTENSION = "galley.server.engine.plugin.worker.WorkerExtension"
-# vLLM would take most of the machine's memory.
-CPU_CACHE_GIB = 2
-# Up to here, float32's speed is worth twice the memory.
-SMALL_MODEL_WIDTH = 1024
 
 
 def make_launch(words: list[str], ours: argparse.ArgumentParser, settings: Settings) -> Launch:
@@ -61,8 +51,6 @@ def make_launch(words: list[str], ours: argparse.ArgumentParser, settings: Setti
     recipe = _recipe(args, checkpoint, settings)
     launch = Launch(args, given, settings, checkpoint, recipe)
     _apply_recipe(launch)
-    if current_platform.is_cpu():
-        _suit_cpu(launch)
     args.worker_extension_cls = WORKER_EXTENSION
     # The guards fetch media and hand vLLM data: URIs. An empty list would allow it every host.
     args.allowed_media_domains = ["none.invalid"]
@@ -70,6 +58,9 @@ def make_launch(words: list[str], ours: argparse.ArgumentParser, settings: Setti
         configure(launch)
     enter(launch)
     _settle_parsers(launch)
+    if not args.tool_call_parser or (recipe.tool_template and args.tool_call_parser == "hermes"):
+        reason = "the model was not trained on this tool format, so a grammar holds the arguments"
+        launch.default("tool_strict_level", "parameter", reason)
     return launch
 
 
@@ -143,38 +134,6 @@ def _apply_recipe(launch: Launch) -> None:
 
 def _engine_flags() -> set[str]:
     return set(AsyncEngineArgs.__dataclass_fields__) | arguments.HONOURED
-
-
-def _suit_cpu(launch: Launch) -> None:
-    if launch.args.kv_cache_memory_bytes is None:
-        launch.environment("VLLM_CPU_KVCACHE_SPACE", str(CPU_CACHE_GIB), "Galley's CPU default")
-    small = launch.checkpoint.text_config.get("hidden_size", math.inf) <= SMALL_MODEL_WIDTH
-    plain = "quantization_config" not in launch.checkpoint.config and not launch.args.quantization
-    if small and plain and launch.args.dtype == "auto" and _emulates_bfloat16():
-        launch.set("dtype", "float32", "this CPU has no bfloat16 unit, and the model is small")
-    if not launch.args.enforce_eager and shutil.which(os.environ.get("CXX", "g++")) is None:
-        launch.args.enforce_eager = True
-        launch.note("engine.enforce_eager", True, "there is no C++ compiler for torch.compile")
-    _share_cores(launch)
-
-
-def _share_cores(launch: Launch) -> None:
-    """vLLM wants a NUMA node for each worker, and pins every data-parallel rank to the first."""
-    args = launch.args
-    width = args.tensor_parallel_size * args.pipeline_parallel_size
-    workers = max(width * args.data_parallel_size // args.nnodes, 1)
-    if args.data_parallel_size == 1 and workers <= len(get_visible_memory_node()):
-        return
-    reason = "several workers share this machine's cores"
-    launch.environment("VLLM_CPU_OMP_THREADS_BIND", "nobind", reason)
-    if args.data_parallel_size_local is not None and args.nnodes == 1:
-        workers = max(width * args.data_parallel_size_local, 1)
-    threads = max(len(os.sched_getaffinity(0)) // workers, 1)
-    launch.environment("OMP_NUM_THREADS", str(threads), reason)
-
-
-def _emulates_bfloat16() -> bool:
-    return platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
 
 
 def _settle_parsers(launch: Launch) -> None:

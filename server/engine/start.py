@@ -20,6 +20,7 @@ from galley.server.errors import StartupError
 logger = logging.getLogger(__name__)
 
 STATS_INTERVAL = 10.0
+FLUSH_MILLISECONDS = 2000
 
 
 class Running:
@@ -78,6 +79,11 @@ class Running:
             await self.engine.do_log_stats()
 
     def stop(self, timeout: float) -> None:
+        if self.backend.launch.args.otlp_traces_endpoint:
+            from opentelemetry.trace import get_tracer_provider
+
+            # The process ends without its atexit hooks, which would send the last spans.
+            getattr(get_tracer_provider(), "force_flush", lambda _: None)(FLUSH_MILLISECONDS)
         self.engine.shutdown(timeout=timeout)
 
     async def _prove_plugins(self, launch: Launch) -> None:

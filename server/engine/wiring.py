@@ -14,6 +14,7 @@ from vllm.parser.metrics import init_parser_metrics
 from galley.server.engine.client import Engine
 from galley.server.engine.handlers import Chat, Completion, Messages
 from galley.server.engine.launch import Launch
+from galley.server.engine.mtp.stepwise import token_by_token
 from galley.server.engine.renderer import Renderer
 
 # Its grammar makes any model produce a named or required call.
@@ -82,6 +83,9 @@ class Handlers:
         self.completion = Completion(
             engine, self.models, online_renderer=self.renderer, request_logger=log, **usage | timing
         )
+        self.chat.parser_cls = token_by_token(self.chat.parser_cls)
+        self.messages.parser_cls = token_by_token(self.messages.parser_cls)
+        self.responses.parser = token_by_token(self.responses.parser)
         self.chat.show_metrics = self.completion.show_metrics = (
             args.enable_per_request_metrics or "per_request_spec_decode_metrics" in launch.given
         )

@@ -11,14 +11,12 @@ is a module of `plugin/`, which `configure` switches on with `launch.enable`.
 """
 
 import importlib
-import importlib.util
 from collections.abc import Callable
 
 # In this order: each sees what those before it decided.
-FEATURES = ("ocr", "anchored", "mtp", "blocker", "keypool")
+FEATURES = ("cpu", "ocr", "anchored", "mtp", "blocker", "keypool", "grammars")
 
 
 def hooks(name: str) -> list[Callable[..., None]]:
-    present = [f for f in FEATURES if importlib.util.find_spec(f"{__name__}.{f}")]
-    modules = [importlib.import_module(f"{__name__}.{feature}") for feature in present]
+    modules = [importlib.import_module(f"{__name__}.{feature}") for feature in FEATURES]
     return [getattr(module, name) for module in modules if hasattr(module, name)]
