@@ -11,6 +11,8 @@ from pathlib import Path
 
 import orjson
 
+from galley.server.call import CALL
+
 REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 # vLLM applies this file in each of its processes; `handler` then reads the two variables.
@@ -43,11 +45,21 @@ def handler() -> logging.Handler:
     logging.getLogger("uvicorn").setLevel(max(logging.WARNING, logging.getLogger("galley").level))
     logging.captureWarnings(True)
     stream = logging.StreamHandler(sys.stdout)
+    stream.addFilter(_is_not_a_refusal)
     as_json = os.environ.get(_FORMAT_VARIABLE) == "json"
     stream.setFormatter(JsonFormatter() if as_json else TextFormatter())
     if as_json:
         _adopt_library_loggers()
     return stream
+
+
+def _is_not_a_refusal(record: logging.LogRecord) -> bool:
+    """vLLM logs a client's mistake as an error, and quotes it. The access log has its code."""
+    if record.levelno != logging.ERROR or not record.name.startswith("vllm.entrypoints"):
+        return True
+    call = CALL.get(None)
+    refused = call is not None and call.error is not None and call.error.status < 500
+    return not (refused or str(record.msg).startswith("Error with model"))
 
 
 def _adopt_library_loggers() -> None:

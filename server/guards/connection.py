@@ -5,6 +5,7 @@ as long as the client does not read it.
 """
 
 import asyncio
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -25,6 +26,8 @@ def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
         _unsent = 0
         _unread_for = 0.0
         _idle_for = 0.0
+        # With pipelining, uvicorn's `cycle` is the last request read, not the one being answered.
+        _answering: Any = None
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
@@ -32,6 +35,9 @@ def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
 
         def connection_lost(self, exc: Exception | None) -> None:
             self._timer.cancel()
+            if self._answering is not None and not self._answering.response_complete:
+                self._answering.disconnected = True
+                self._answering.message_event.set()
             super().connection_lost(exc)
 
         def data_received(self, data: bytes) -> None:
@@ -47,6 +53,13 @@ def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
             self._unparsed = 0
             self._idle_for = 0.0
             super().on_headers_complete()
+            if self.pipeline:
+                # uvicorn stops reading here, and so would not see the client leave.
+                self.flow.resume_reading()
+
+        def _start_asgi_task(self, cycle: Any, app: Any) -> None:
+            self._answering = cycle
+            super()._start_asgi_task(cycle, app)
 
         def on_body(self, body: bytes) -> None:
             self._unparsed = 0

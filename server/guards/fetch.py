@@ -106,6 +106,9 @@ class Fetcher:
         return await send(last)
 
     async def _addresses(self, host: str) -> list[str]:
+        if self._domains == {"none"}:
+            message = "This server fetches no URLs. Send the file as a data: URL."
+            raise invalid(message, code="url_not_allowed")
         listed = host.rstrip(".") in self._domains
         if self._domains and not listed:
             raise invalid(

@@ -33,7 +33,7 @@ _GENERATION: Table = {
     ),
     "top_k": integer(-1),
     "cache_salt": rules.text(1024),
-    "vllm_xargs": rules.options,
+    "vllm_xargs": rules.extra_arguments,
     "mm_payload": refused(_RENDER_ONLY, "tensors"),
     "return_mm_kwargs": refused(_RENDER_ONLY, True),
 }

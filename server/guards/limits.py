@@ -2,9 +2,9 @@
 
 import argparse
 import difflib
-import math
 import re
 from dataclasses import dataclass, fields
+from fractions import Fraction
 
 from galley.server.errors import ApiError
 
@@ -29,6 +29,7 @@ class Limits:
     prompt_chars: int = 8_000_000
     n: int = 128
     sequences: int = 1024
+    logprobs: int = 5_000_000
     stop_strings: int = 32
     stop_chars: int = 1024
     tools: int = 512
@@ -75,10 +76,12 @@ def parse_limit(text: str) -> tuple[str, float]:
         close = difflib.get_close_matches(name, types, 1)
         hint = f"did you mean {close[0]}?" if close else "choose from " + ", ".join(types)
         raise argparse.ArgumentTypeError(f"there is no limit named {name!r}; {hint}")
-    match = _AMOUNT.fullmatch(amount)
-    value = float(match[1].replace("_", "")) * _UNITS[match[2].lower()] if match else 0.0
     whole = types[name] is int
-    if not 0 < value < math.inf or (whole and not value.is_integer()):
+    match = _AMOUNT.fullmatch(amount)
+    # For seconds, 2m would be meant as minutes.
+    known = match is not None and (whole or not match[2])
+    value = Fraction(match[1].replace("_", "")) * _UNITS[match[2].lower()] if match else 0
+    if not known or not 0 < value < 2**63 or (whole and value % 1):
         kind = "whole number, such as 4096, 2M or 64MiB" if whole else "number of seconds"
         raise argparse.ArgumentTypeError(f"{name} needs a positive {kind}, not {amount!r}")
-    return name, int(value) if whole else value
+    return name, int(value) if whole else float(value)

@@ -105,9 +105,15 @@ async def inline_media(kind: str, body: dict[str, Any], fetcher: Fetcher, limits
 def _find(parts: Any, param: str) -> Iterator[_Item]:
     """vLLM goes by a part's keys as well as its type, so every key that it might read counts."""
     for index, part in enumerate(parts if isinstance(parts, list) else [parts]):
-        if not isinstance(part, dict) or (len(part) == 2 and "text" in part and _is_text(part)):
+        if not isinstance(part, dict):
             continue
         where = f"{param}[{index}]"
+        if part.get("type") in ("text", "input_text", "output_text"):
+            # vLLM would leave the part out of the prompt, and write it to the log.
+            if not isinstance(part.get("text"), str):
+                raise invalid("A text part needs a string in `text`.", param=where)
+            if len(part) == 2:
+                continue
         for name in _REFUSED:
             if part.get(name) is not None or part.get("type") == name:
                 message = f"`{name}` is not supported in a content part. Send the file itself."
@@ -124,10 +130,6 @@ def _find(parts: Any, param: str) -> Iterator[_Item]:
             yield _Item("image", source if isinstance(source, dict) else {}, None, where)
         if isinstance(part.get("content"), list):
             yield from _find(part["content"], f"{where}.content")
-
-
-def _is_text(part: dict[str, Any]) -> bool:
-    return part.get("type") in ("text", "input_text", "output_text")
 
 
 async def _inline(item: _Item, fetcher: Fetcher, limits: Limits) -> tuple[int, int]:

@@ -10,6 +10,8 @@ from galley.server.guards.rules import EngineFacts, check_token_ids, wrong
 # Prose has about 4 characters to a token and code about 3. Text that would need more than this
 # to fit the context is not worth the tokenizer's time, which all requests share.
 CHARS_PER_TOKEN = 32
+# What one logprob counts for in the queue's bytes.
+LOGPROB_BYTES = 128
 
 _BESIDE = ("system", "instructions", "documents", "suffix")
 _MEDIA = frozenset({"image_url", "audio_url", "video_url", "input_audio", "source"})
@@ -27,9 +29,9 @@ def check_prompt(kind: str, body: dict[str, Any], limits: Limits, engine: Engine
     context = None if truncated or kind == "tokenize" else engine.max_model_len
     if kind == "completion":
         field = "prompt"
-        texts, prompts = _split(body.get(field), limits, engine, context)
-        longest = max(map(len, texts), default=0)
-        total = sum(map(len, texts)) + prompts * _chars(body.get("suffix"))
+        lengths = list(map(len, _split(body.get(field), limits, engine, context)))
+        prompts, longest = len(lengths), max(lengths)
+        total = sum(lengths) + prompts * _chars(body.get("suffix"))
     else:
         field = "input" if kind == "responses" else "messages"
         if kind == "tokenize" and body.get("prompt") is not None:
@@ -50,25 +52,56 @@ def check_prompt(kind: str, body: dict[str, Any], limits: Limits, engine: Engine
     if (sequences := prompts * int(body.get("n") or 1)) > 1:
         _check_sequences(sequences, limits, "n")
         reserve(sequences=sequences - 1)
+    if body.get("logprobs") is not None or body.get("prompt_logprobs") is not None:
+        # A character stands for a token, which errs on the safe side.
+        _check_logprobs(body, min(total, prompts * engine.max_model_len), prompts, limits, engine)
 
 
-def _split(
-    prompt: Any, limits: Limits, engine: EngineFacts, context: int | None
-) -> tuple[list[str], int]:
-    """A completion's text prompts, and how many prompts it has of any kind."""
+def _check_logprobs(
+    body: dict[str, Any], prompt_tokens: int, prompts: int, limits: Limits, engine: EngineFacts
+) -> None:
+    """Each is a Python object until the reply is sent, and their number is a product."""
+
+    def each(top: int | None) -> int:
+        return 0 if top is None else 1 + (engine.vocab_size if top < 0 else int(top))
+
+    top = body.get("logprobs")
+    if isinstance(top, bool):  # chat
+        top = (body.get("top_logprobs") or 0) if top else None
+    of_prompt = body.get("prompt_logprobs")
+    if of_prompt is None and body.get("echo"):
+        of_prompt = top
+    n = int(body.get("n") or 1)
+    count = certain = n * prompt_tokens * each(of_prompt)
+    if n * prompts > 1:
+        # One sequence is bounded by the context, and seldom comes near it.
+        length = body.get("max_completion_tokens") or body.get("max_tokens") or engine.max_model_len
+        named = len(body.get("logprob_token_ids") or ())
+        count += n * prompts * int(min(length, engine.max_model_len)) * each(named or top)
+    if count > limits.logprobs:
+        what = (
+            f"The reply could hold {count:,} logprobs (choices x tokens x alternatives; "
+            "a lower max_tokens counts)"
+        )
+        raise limits.exceeded("logprobs", what, param="logprobs")
+    reserve(size=certain * LOGPROB_BYTES)
+
+
+def _split(prompt: Any, limits: Limits, engine: EngineFacts, context: int | None) -> list[Any]:
+    """A completion's prompts: strings, or lists of token ids."""
     if isinstance(prompt, str):
-        return [prompt], 1
+        return [prompt]
     if not isinstance(prompt, list) or not prompt:
         raise wrong("prompt", "a string, a list of token ids, or a list of either")
     prompts: list[Any] = prompt if isinstance(prompt[0], str | list) else [prompt]
     _check_sequences(len(prompts), limits, "prompt")
     if all(isinstance(one, str) for one in prompts):
-        return prompts, len(prompts)
+        return prompts
     for ids in prompts:
         if context is not None and isinstance(ids, list) and len(ids) > context:
             raise _too_long(f"{len(ids):,} tokens", context, "prompt")
         check_token_ids("prompt", ids, engine)
-    return [], len(prompts)
+    return prompts
 
 
 def _check_messages(field: str, messages: Any, limits: Limits) -> None:

@@ -25,6 +25,7 @@ STOP_IDS_WITH_MIN_TOKENS = 100
 INT32, INT64 = 2**31 - 1, 2**63 - 1
 OPTION_BYTES = 64 * 1024
 
+_SCHEDULER_KEYS = ("kv_", "ec_", "diffusion_")
 # Arguments of transformers' `apply_chat_template`, which vLLM would pass on beside the variables.
 _NOT_TEMPLATE_VARIABLES = frozenset(
     {"conversation", "messages", "chat_template", "tokenize", "padding", "truncation"}
@@ -197,6 +198,14 @@ def tools(name: str, value: Any, limits: Limits, engine: EngineFacts) -> None:
 def options(name: str, value: Any, limits: Limits, engine: EngineFacts) -> None:
     if not isinstance(value, dict) or encoded_size(value) > OPTION_BYTES:
         raise wrong(name, f"an object of at most {OPTION_BYTES:,} bytes")
+
+
+def extra_arguments(name: str, value: Any, limits: Limits, engine: EngineFacts) -> None:
+    """The recipe checks the blocker's keys, and an operator's logits processor its own."""
+    options(name, value, limits, engine)
+    for key in value:
+        if key.startswith(_SCHEDULER_KEYS):
+            raise unsupported(f"{name}.{key[:100]}", "vLLM's scheduler would act on it unchecked.")
 
 
 def template_variables(name: str, value: Any, limits: Limits, engine: EngineFacts) -> None:

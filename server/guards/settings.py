@@ -105,7 +105,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allowed-media-domains",
         nargs="+",
         metavar="HOST",
-        help="fetch images and documents from these hosts only, public or not",
+        help="fetch images and documents from these hosts only, public or not; none for no host",
     )
     option(
         group,

@@ -26,6 +26,7 @@ logger = logging.getLogger("galley.access")
 PROBES = frozenset({"/health", "/health/live", "/health/ready"})
 OPEN = PROBES | {"/metrics", "/docs", "/openapi.json"}
 CLIENT_LEFT = 499
+_FAILED = "The server failed on this request. Its log has the cause under this request's id."
 
 _UNSAFE_IN_ID = re.compile(rb"[^A-Za-z0-9_.:=+/@-]")
 # vLLM hands these to the engine as they come.
@@ -91,13 +92,15 @@ class Guards:
         reply = Reply(send, [(b"x-request-id", request_id.encode())])
         try:
             await self._guard(app, scope, receive, reply, path, headers)
-        except ApiError as error:
-            if reply.status:
-                raise
-            await error_response(error, scope)(scope, receive, reply.send)
-        except Exception:
-            reply.status = 500
-            raise
+        except Exception as error:
+            if not isinstance(error, ApiError) or reply.status:
+                # Here, not in uvicorn, so that the record carries the request's id.
+                logging.getLogger("galley").exception("A request failed.")
+                error = ApiError(500, _FAILED, code="internal_error")
+            response = error_response(error, scope)
+            # uvicorn closes the connection under a reply that was begun and not finished.
+            if not reply.status:
+                await response(scope, receive, reply.send)
         finally:
             _record(scope, path, reply.status or 500, time.perf_counter() - started)
             logs.REQUEST_ID.reset(token)
@@ -211,6 +214,8 @@ def _request_id(scope: Scope, headers: Mapping[bytes, bytes]) -> str:
 def _record(scope: Scope, path: str, status: int, seconds: float) -> None:
     route = metrics.route_label(path)
     error: ApiError | None = scope["state"].get("error")
+    if error is not None and status == 200:
+        status = error.status  # a stream that failed after its headers
     # A probe that fails during the load has refused nobody.
     refused = error is not None and route not in PROBES and (status < 500 or status == 503)
     code = None if error is None else error.code

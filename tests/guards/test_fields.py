@@ -1,0 +1,197 @@
+"""Request fields and prompts, at and past each edge."""
+
+import json
+
+import pytest
+from anthropic.types.message_create_params import MessageCreateParamsStreaming
+from openai.types import completion_create_params as completion
+from openai.types.chat import completion_create_params as chat
+from openai.types.responses import response_create_params as responses
+
+from galley.server.errors import ApiError
+from galley.server.guards.fields import TABLES, check_request
+from galley.server.guards.limits import Limits
+from galley.server.guards.prompts import CHARS_PER_TOKEN
+from tests.guards import oddities
+from tests.guards.capacities import REFUSED, SERVED
+from tests.guards.harness import ENGINE, refusal
+
+HELLO = {"role": "user", "content": "Hi"}
+
+
+def check(kind, fields, **limits):
+    check_request(kind, oddities.plain(kind, "m") | fields, Limits(**limits), ENGINE)
+
+
+def sized(size):
+    """An object whose compact JSON has `size` bytes."""
+    return {"json": "x" * (size - len('{"json":""}'))}
+
+
+def parts(count):
+    return [{"role": "user", "content": [{"text": ""}] * count}]
+
+
+# (limit, route, fields as a function of the amount). The amounts are the defaults.
+EDGES = [
+    ("messages", "chat", lambda n: {"messages": [{"content": ""}] * n}),
+    ("messages", "messages", lambda n: {"messages": parts(n)}),
+    ("messages", "responses", lambda n: {"input": [{"content": ""}] * n}),
+    ("messages", "tokenize", lambda n: {"messages": parts(n)}),
+    ("prompt_chars", "tokenize", lambda n: {"messages": None, "prompt": "x" * n}),
+    ("prompt_chars", "completion", lambda n: {"prompt": "x" * n, "truncate_prompt_tokens": 9}),
+    ("prompt_chars", "responses", lambda n: {"input": "x" * n, "truncation": "auto"}),
+    ("n", "chat", lambda n: {"n": n}),
+    ("sequences", "completion", lambda n: {"prompt": ["x"] * n}),
+    ("sequences", "completion", lambda n: {"prompt": [[1]] * -(-n // 2), "n": 2}),
+    ("stop_strings", "chat", lambda n: {"stop": ["x"] * n}),
+    ("stop_strings", "messages", lambda n: {"stop_sequences": ["x"] * n}),
+    ("stop_chars", "responses", lambda n: {"stop": "x" * n}),
+    ("tools", "chat", lambda n: {"tools": [{}] * n}),
+    ("tool_bytes", "messages", lambda n: {"tools": [sized(n - 2)]}),
+    ("schema_bytes", "chat", lambda n: {"response_format": sized(n)}),
+    ("schema_bytes", "completion", lambda n: {"structured_outputs": sized(n)}),
+    ("schema_bytes", "responses", lambda n: {"text": sized(n)}),
+    ("schema_bytes", "messages", lambda n: {"output_config": sized(n)}),
+]
+
+
+@pytest.mark.parametrize(("name", "kind", "fields"), EDGES)
+def test_each_limit_at_and_past_its_edge(name, kind, fields):
+    edge = getattr(Limits(), name)
+    check(kind, fields(edge))
+    with refusal(f"limit_{name}") as caught:
+        check(kind, fields(edge + 1))
+    assert f"--limit {name}=N" in caught.value.message
+    check(kind, fields(edge + 1), **{name: edge + 2})
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "count"),
+    [
+        ("completion", {"prompt": [1] * 10, "prompt_logprobs": 4}, 50),
+        ("completion", {"prompt": [[1] * 10] * 2, "echo": True, "logprobs": 1}, 40 + 4),
+        ("completion", {"n": 3, "logprobs": 0, "max_tokens": None}, 3 * ENGINE.max_model_len),
+        ("chat", {"n": 2, "logprobs": True, "top_logprobs": 20, "max_tokens": 10}, 420),
+    ],
+)
+def test_logprobs_are_counted_as_a_product(kind, fields, count):
+    check(kind, fields, logprobs=count)
+    with refusal("limit_logprobs"):
+        check(kind, fields, logprobs=count - 1)
+
+
+def test_one_sequence_may_always_have_its_logprobs():
+    check("chat", {"logprobs": True, "top_logprobs": 20, "max_tokens": None}, logprobs=1)
+    check("chat", {"logprobs": False, "n": 100}, logprobs=1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("completion", lambda text: {"prompt": ["a", text]}),
+        ("chat", lambda text: {"messages": [{"content": text}]}),
+        ("responses", lambda text: {"input": "", "instructions": text}),
+        ("messages", lambda text: {"messages": [{"content": ""}], "system": [{"text": text}]}),
+    ],
+)
+def test_text_that_cannot_fit_is_not_tokenised(kind, fields):
+    most = ENGINE.max_model_len * CHARS_PER_TOKEN
+    check(kind, fields("x" * most))
+    with refusal("context_length_exceeded"):
+        check(kind, fields("x" * (most + 1)))
+
+
+def test_files_and_earlier_reasoning_are_not_held_against_the_context():
+    long = "x" * ENGINE.max_model_len * CHARS_PER_TOKEN * 2
+    shown = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": long}}]}
+    check("chat", {"messages": [shown, {"role": "assistant", "reasoning": long}, HELLO]})
+
+
+@pytest.mark.parametrize(
+    ("kind", "field"),
+    [
+        ("completion", "prompt"),
+        ("detokenize", "tokens"),
+        ("responses", "stop_token_ids"),
+        ("chat", "allowed_token_ids"),
+        ("chat", "logprob_token_ids"),
+    ],
+)
+def test_token_ids_lie_in_the_vocabulary(kind, field):
+    check(kind, {field: [0, ENGINE.vocab_size - 1]})
+    for bad in (-1, ENGINE.vocab_size, 1.5, True, "1", None):
+        with refusal("invalid_value", param=field):
+            check(kind, {field: [0, bad]})
+
+
+@pytest.mark.parametrize("bias", [{"50000": 1}, {"-1": 1}, {"٣": 1}, {"1": 101}, {"1": "nan"}])
+def test_logit_bias(bias):
+    with refusal("invalid_value", param="logit_bias"):
+        check("chat", {"logit_bias": bias})
+
+
+def test_the_runners_tables():
+    for fields in SERVED.values():
+        check("completion", fields)
+    for fields, param in REFUSED.values():
+        with pytest.raises(ApiError) as caught:
+            check("completion", fields)
+        assert caught.value.param == param
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"kv_transfer_params": {"prompt_token_ids": [1]}},
+        {"vllm_xargs": {"kv_transfer_params": "x"}},
+        {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
+        {"media_io_kwargs": {"video": {}}},
+        {"use_beam_search": True},
+        {"guided_json": {}},
+        {"store": True},
+        {"allowed_token_ids": [1], "response_format": {"type": "json_object"}},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_what_would_be_ignored_or_unchecked_is_refused(fields):
+    with refusal("unsupported_parameter") as caught:
+        check("chat", fields)
+    assert caught.value.param.startswith(next(iter(fields)))
+
+
+def test_values_that_ask_for_nothing_pass():
+    nothing = {"store": False, "use_beam_search": False, "best_of": 1, "modalities": ["text"]}
+    check("chat", nothing | {"user": "u", "metadata": {"a": "b"}, "anything": None})
+
+
+def test_an_unknown_field_is_named_with_its_likely_meaning():
+    with refusal("unknown_parameter", param="temprature") as caught:
+        check("chat", {"temprature": 1})
+    assert "`temperature`" in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("kind", "sent"),
+    [
+        ("chat", chat.CompletionCreateParamsStreaming),
+        ("completion", completion.CompletionCreateParamsStreaming),
+        ("responses", responses.ResponseCreateParamsStreaming),
+        ("messages", MessageCreateParamsStreaming),
+    ],
+)
+def test_every_field_of_the_sdks_has_a_rule(kind, sent):
+    assert sent.__annotations__.keys() - TABLES[kind].keys() == set()
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_odd_values_pass_or_are_refused_and_nothing_else(kind):
+    outcomes = set()
+    for _, body in oddities.requests(kind, "m"):
+        try:
+            check_request(kind, body, Limits(), ENGINE)
+            outcomes.add(200)
+        except ApiError as error:
+            outcomes.add(error.status)
+            json.dumps(error.body())
+    assert outcomes == {200, 400}

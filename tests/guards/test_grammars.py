@@ -1,0 +1,66 @@
+"""Output grammars are tried, by the real xgrammar, in a process that may die."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from galley.server.guards.grammars import Grammars
+from galley.server.guards.limits import Limits
+from tests.guards.capacities import SLOW_SCHEMA, STACK_BREAKER
+from tests.guards.harness import refusal
+
+SCHEMA = {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(30)}}
+TAG = {"structures": [{"begin": "<a>", "schema": SCHEMA, "end": "</a>"}], "triggers": ["<a"]}
+
+
+@pytest.fixture(scope="module")
+def grammars():
+    grammars = Grammars(Limits())
+    yield grammars
+    grammars.close()
+
+
+def check(grammars, **constraint):
+    return asyncio.run(grammars.check(SimpleNamespace(**constraint)))
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json": SCHEMA},
+        {"json": json.dumps(SCHEMA)},
+        {"regex": r"\d{4}-\d\d"},
+        {"choice": ["yes", 'n"o']},
+        {"grammar": 'root ::= "a" | "b"'},
+        {"structural_tag": json.dumps(TAG)},
+        # Merely wrong: vLLM explains these.
+        {"regex": "("},
+        {"structural_tag": "{"},
+    ],
+)
+def test_ordinary_grammars_pass(grammars, constraint):
+    assert check(grammars, **constraint) is None
+
+
+def test_a_crash_is_a_refusal_and_the_next_grammar_is_tried(grammars):
+    with refusal("schema_too_complex"):
+        check(grammars, json=STACK_BREAKER)
+    check(grammars, regex="after")
+
+
+def test_a_slow_schema_is_refused_and_remembered(grammars, monkeypatch):
+    with refusal("limit_schema_seconds"):
+        check(grammars, json=SLOW_SCHEMA)
+    monkeypatch.setattr(grammars, "_try", None)
+    with refusal("limit_schema_seconds"):
+        check(grammars, json=SLOW_SCHEMA)
+
+
+def test_a_killed_process_is_replaced(grammars):
+    process = grammars._process
+    process.kill()
+    process.wait()
+    with refusal("schema_too_complex"):
+        check(grammars, json=json.dumps(STACK_BREAKER))
