@@ -1,0 +1,1 @@
+"""KeyPool compression: runs of index keys are merged and written to the paged cache."""

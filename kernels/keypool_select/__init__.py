@@ -1,0 +1,1 @@
+"""The pooled indexer: each query's best pools, as token indices."""

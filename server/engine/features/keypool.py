@@ -1,0 +1,71 @@
+"""Chooses between Galley's KeyPool kernels and vLLM's, for a recipe that asks for ours."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.platforms import current_platform
+
+from galley.server.engine.launch import Launch
+from galley.server.errors import StartupError
+
+PLUGIN = "keypool"
+
+
+def configure(launch: Launch) -> None:
+    if PLUGIN not in launch.recipe.plugins:
+        return
+    if not launch.settings.kernels:
+        launch.note(PLUGIN, "vllm", "--kernels off")
+    elif obstacles := [*_in_engine(launch.args), *_in_model(launch.checkpoint.text_config)]:
+        launch.note(PLUGIN, "vllm", f"Galley's kernels do not support {'; '.join(obstacles)}")
+    else:
+        launch.enable(PLUGIN)
+        launch.note(PLUGIN, "galley", launch.recipe.origin("plugins"))
+
+
+def check(launch: Launch, vllm_config: Any) -> None:
+    """The sizes as vLLM has read them, with its defaults and the final context length."""
+    if PLUGIN not in launch.plugins:
+        return
+    from galley.kernels.keypool_select.rank import expect_selection
+
+    model = vllm_config.model_config
+    pool, topk = model.hf_text_config.index_kpool, model.hf_text_config.index_topk
+    try:
+        expect_selection(pool, topk, model.max_model_len // pool)
+    except ValueError as error:
+        raise StartupError(
+            f"The KeyPool kernels cannot serve this model: {error}. Lower --max-model-len, or "
+            "start with --kernels off."
+        ) from None
+
+
+def _in_engine(args: Any) -> Iterator[str]:
+    if not (current_platform.is_cuda() and current_platform.is_device_capability_family(90)):
+        yield "this device, only Hopper GPUs"
+    if args.decode_context_parallel_size > 1 or args.prefill_context_parallel_size > 1:
+        yield "context parallelism"
+    kernels = args.kernel_config  # a recipe gives a mapping
+    settings = kernels if isinstance(kernels, dict) else vars(kernels)
+    chosen = args.sparse_indexer_topk_backend
+    if chosen == "auto":
+        chosen = settings.get("sparse_indexer_topk_backend", "auto")
+    if chosen != "auto":
+        yield f"a choice of vLLM's top-k ({chosen})"
+
+
+def _in_model(config: Any) -> Iterator[str]:
+    from galley.kernels.keypool_select.rank import expect_selection
+    from galley.kernels.keypool_select.score import HEAD_COUNTS
+
+    sizes = [config.get(f"index_{name}") for name in ("kpool", "topk", "n_heads")]
+    if None in sizes:
+        yield "a config without index_kpool, index_topk and index_n_heads"
+        return
+    pool, topk, heads = sizes
+    if max(heads, 32) not in HEAD_COUNTS:  # vLLM pads fewer heads to 32.
+        yield f"{heads} index heads"
+    try:
+        expect_selection(pool, topk, 0)
+    except ValueError as error:
+        yield f"these sizes ({error})"

@@ -1,0 +1,144 @@
+"""`galley serve` on a GPU with the GLM-5.3-Flash shape and random weights."""
+
+import contextlib
+import json
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests import shapes
+from tests.keypool import checkpoint
+from tests.keypool.probe import Probe
+from tests.serving import serve
+
+pytestmark = pytest.mark.gpu
+
+OURS = ("keypool_compress", "keypool_score", "keypool_rank")
+REPLACED = (
+    *("_kpool_softmax_rotate", "_kpool_tail_seed", "_kpool_decode_update", "_expand_pools"),
+    *("paged_mqa_logits<", "cooperative_topk", "persistent_topk", "topKPerRow"),
+)
+# vLLM's default graph mode: whole graphs for decode, pieces around the indexer for the rest.
+GRAPHS = [*shapes.gpu_flags(graphs=False, cache_gb=0.6)[:-1], "--compilation-config"]
+ENGINES = {
+    "on": (False, shapes.gpu_flags(cache_gb=0.6)),
+    "off": (False, [*shapes.gpu_flags(cache_gb=0.6), "--kernels", "off"]),
+    "eager": (True, [*shapes.gpu_flags(graphs=False, cache_gb=0.6), "--no-enable-prefix-caching"]),
+    "graphs": (True, [*GRAPHS, '{"cudagraph_capture_sizes": [1, 2, 4, 8, 16]}']),
+    "mtp3": (True, [*GRAPHS, '{"cudagraph_capture_sizes": [4, 16, 32]}', "--mtp", "3"]),
+    "mtp5": (True, [*GRAPHS, '{"cudagraph_capture_sizes": [6, 24, 48]}', "--mtp", "5"]),
+}
+
+
+@pytest.fixture(scope="module")
+def engines(request, tmp_path_factory):
+    """Those that the selected tests need load side by side."""
+    folder = tmp_path_factory.mktemp("keypool")
+    logs = Path(os.environ.get("SERVER_LOGS", folder))
+    wanted = {
+        name
+        for item in request.session.items
+        if item.module is request.module
+        for name in item.callspec.params.values()
+    }
+    with contextlib.ExitStack() as stack:
+        started = {}
+        for name in sorted(wanted):
+            audit, flags = ENGINES[name]
+            model = checkpoint.write(folder / name, mtp="--mtp" in flags)
+            probe = Probe(folder / f"{name}-probe", audit=audit)
+            flags = [*flags, "--language-model-only", "--max-model-len", "12000"]
+            flags += ["--max-num-batched-tokens", "2048"]
+            starting = serve(model, *flags, env=probe.env, wait=False, log=logs / f"{name}.log")
+            started[name] = (stack.enter_context(starting), probe)
+
+        def ready(name):
+            server, probe = started[name]
+            server.wait_ready()
+            return SimpleNamespace(server=server, ask=lambda order: probe.ask(server, order))
+
+        yield ready
+
+
+def generate(server, length, tokens=24, *, seed=0, **options):
+    prompt = random.Random(seed).choices(range(300, 4000), k=length)
+    reply = server.client.completions.create(
+        model=server.model, prompt=prompt, max_tokens=tokens, temperature=0,
+        extra_body={"ignore_eos": True, "cache_salt": os.urandom(8).hex()}, **options,
+    )  # fmt: skip
+    assert reply.usage.completion_tokens == tokens
+    return reply.choices[0]
+
+
+def trace(engine):
+    generate(engine.server, 5000)
+    engine.ask("start_trace")
+    generate(engine.server, 5000, seed=1)
+    kernels = engine.ask("stop_trace")
+    print(json.dumps({name[:90]: found for name, found in kernels.items()}))
+    return lambda part: sum(calls for name, (calls, _) in kernels.items() if part in name)
+
+
+def logprobs(server):
+    """Of the prompt's last 2,000 tokens, all of which choose among pools."""
+    return generate(server, 6000, 1, echo=True, logprobs=1).logprobs.token_logprobs[-2001:-1]
+
+
+def distance(ours, theirs):
+    return sum(abs(a - b) for a, b in zip(ours, theirs, strict=True)) / len(ours)
+
+
+@pytest.mark.parametrize("name", ["on"])
+def test_a_trace_shows_our_kernels_and_none_that_they_replace(engines, name):
+    calls = trace(engines(name))
+    assert calls("cudaGraphLaunch") >= 23
+    assert all(calls(kernel) >= 23 for kernel in OURS)
+    assert not [kernel for kernel in REPLACED if calls(kernel)]
+
+
+@pytest.mark.parametrize("name", ["off"])
+def test_kernels_off_gives_stock(engines, name):
+    engine = engines(name)
+    assert engine.ask("model")["operators"] == ["SparseAttnIndexerKpool"]
+    calls = trace(engine)
+    assert not [kernel for kernel in OURS if calls(kernel)]
+    assert [kernel for kernel in REPLACED if not calls(kernel)] == ["persistent_topk"]
+
+
+@pytest.mark.parametrize(("on", "off"), [("on", "off")])
+def test_names_and_logits_are_stocks_and_depend_on_the_scores(engines, on, off):
+    ours, stock = engines(on), engines(off)
+    model = ours.ask("model")
+    assert model["operators"] == ["KeyPoolIndexer"]
+    assert model["parameters"] == stock.ask("model")["parameters"]
+    expected = logprobs(stock.server)
+    near = distance(logprobs(ours.server), expected)
+    ours.ask("sabotage")
+    far = distance(logprobs(ours.server), expected)
+    ours.ask("sabotage")
+    print(f"mean log-probability distance {near:.5f}; with scores negated {far:.5f}")
+    assert near < 0.02 and far > 4 * near
+
+
+@pytest.mark.parametrize("name", ["eager", "graphs", "mtp3", "mtp5"])
+def test_every_step_selects_what_stock_selects(engines, name):
+    engine = engines(name)
+    engine.ask("tally")
+    generate(engine.server, 2040, 40)
+    lengths = [9001, 3, 2500, 4098, 7, 6003, 2047]
+    with ThreadPoolExecutor(len(lengths)) as pool:
+        list(pool.map(lambda n: generate(engine.server, n, 30 + n % 40, seed=n), lengths))
+    layers = engine.ask("tally")
+    print(json.dumps(layers))
+    assert len(layers) == (2 if "mtp" in name else 1)
+    for phases in layers.values():
+        for counts in phases.values():
+            assert counts["rows_scored"] > 100 and counts["pools"] > 20
+            assert counts["rows_different"] == counts["pools_different"] == 0
+    assert "keypool_" not in "".join(
+        line for line in engine.server.log().splitlines() if "JIT" in line
+    )
