@@ -25,6 +25,9 @@ RING = 4_194_301
 def write(shape, folder, **changes):
     shapes.write(shape, folder, **changes)
     config = json.loads((folder / "config.json").read_text())
+    # As published: a pointer to code that serving must not need, and the decoder's fields twice.
+    config["auto_map"] = {"AutoConfig": "modeling_deepseekocr.DeepseekOCRConfig"}
+    (folder / "config.json").write_text(json.dumps(config["language_config"] | config, indent=2))
     ring = torch.randn(RING, generator=torch.Generator().manual_seed(0)).bfloat16()
     for number, shard in enumerate(_shards(config)):
         tensors = {name: _draw(ring, name, size) for name, size in shard.items()}

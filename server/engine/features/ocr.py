@@ -28,11 +28,22 @@ def configure(launch: Launch) -> None:
         )
     _check_tensor_parallel(launch)
     _adopt_processor_defaults(launch)
+    if (launch.args.media_io_kwargs or {}).get("image"):
+        raise StartupError(
+            "For this model Galley decodes images itself, to RGB on white, so the `image` "
+            "settings of --media-io-kwargs would do nothing. Leave them out."
+        )
     ocr = launch.recipe.ocr
     if ocr is None or ocr.max_crops is None:
         raise StartupError(
             f"The {PLUGIN} plugin needs `max_crops` and `max_crops_limit` under `ocr:` in the "
             "recipe. Put them back, or serve the model with --recipe none."
+        )
+    known = ARCHITECTURES[architecture].modes
+    if unknown := [mode for mode in ocr.modes if mode not in known]:
+        raise StartupError(
+            f"The recipe offers the mode {unknown[0]}, but the encoder of {architecture} has only "
+            f"{', '.join(known)}. Take it out of `ocr.modes`."
         )
     launch.enable(
         PLUGIN,

@@ -6,17 +6,23 @@
 Options: `architecture`, the recipe's `image_mode` and `max_crops`, `crop_limit`, and `kernels`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from galley.server.engine import plugin
+from galley.server.ocr.modes import MODES, OCR2_MODES, Mode
 
 Options = dict[str, Any]
 
-# The class in model.py for each.
+
+class Member(NamedTuple):
+    model: str  # the class in model.py
+    modes: dict[str, Mode]
+
+
 ARCHITECTURES = {
-    "DeepseekOCRForCausalLM": "DeepseekOcr",
-    "DeepseekOCR2ForCausalLM": "DeepseekOcr2",
-    "UnlimitedOCRForCausalLM": "UnlimitedOcr",
+    "DeepseekOCRForCausalLM": Member("DeepseekOcr", MODES),
+    "DeepseekOCR2ForCausalLM": Member("DeepseekOcr2", OCR2_MODES),
+    "UnlimitedOCRForCausalLM": Member("UnlimitedOcr", MODES),
 }
 
 
@@ -31,7 +37,7 @@ def register(options: Options) -> None:
 
     # The class, not its name: that spares vLLM a child process to inspect it.
     name = options["architecture"]
-    ModelRegistry.register_model(name, getattr(model, ARCHITECTURES[name]))
+    ModelRegistry.register_model(name, getattr(model, ARCHITECTURES[name].model))
     frontend.install()
 
 
