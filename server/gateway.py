@@ -119,7 +119,8 @@ def _in_chat_terms(kind: str, body: Json, recipe: Recipe) -> Json:
         return body | {"max_tokens": body.get("max_output_tokens"), "reasoning_effort": effort}
     if kind == "messages":
         thinking = _inside(body, "thinking", "type")
-        terms = body | {"reasoning_effort": _inside(body, "output_config", "effort")}
+        effort = _inside(body, "output_config", "effort")
+        terms = body | {"reasoning_effort": effort, "stop": body.get("stop_sequences")}
         kwargs = body.get("chat_template_kwargs", {})
         if (
             thinking is not None

@@ -144,23 +144,28 @@ class _Tap:
         next_text = state.detokenizer.get_next_output_text
         queue = state.queue
 
+        # The names are vLLM's, which passes them as keywords when it aborts a request.
         def make_output(
-            token_ids: list[int], pooled: Any, finish: Any, *rest: Any, error: Any = None
+            new_token_ids: list[int],
+            pooling_output: Any,
+            finish_reason: Any,
+            *rest: Any,
+            **more: Any,
         ) -> Any:
             write = call.write
             # An empty write asks whether the socket has room.
-            if finish is None and self.open and write is not None and write(b""):
+            if finish_reason is None and self.open and write is not None and write(b""):
                 try:
-                    write(render(next_text(False, True), token_ids))
+                    write(render(next_text(False, True), new_token_ids))
                 except Exception as failure:
                     # Raised here, it would end the output loop and with it every request.
                     self.open = False
                     queue.put(failure)
                 return None
             self.open = False
-            if finish is not None:
+            if finish_reason is not None:
                 del state.make_request_output  # a reference cycle
-            return through_queue(token_ids, pooled, finish, *rest, error=error)
+            return through_queue(new_token_ids, pooling_output, finish_reason, *rest, **more)
 
         return make_output
 
