@@ -7,6 +7,7 @@ import torch
 DIM = 128
 ENTRY_BYTES = DIM + 4  # an FP8 key and its float32 scale
 POOL_SIZES = (2, 4, 8, 16, 32)
+PAGE_SIZES = (32, 64)
 INTEGERS = (torch.int32, torch.int64)
 
 
@@ -41,8 +42,8 @@ def expect_pool(pool: int) -> None:
 def expect_cache(cache: torch.Tensor, device: torch.device) -> None:
     expect("cache", cache, (None, None, ENTRY_BYTES), (torch.uint8,), device)
     pages, entries, _ = cache.shape
-    if not pages or not entries or entries % 4:
-        raise ValueError(f"cache needs pages of a multiple of 4 pools, not {pages} of {entries}")
+    if not pages or entries not in PAGE_SIZES:
+        raise ValueError(f"cache needs pages of 32 or 64 pools, not {pages} pages of {entries}")
     if cache.stride(1) != ENTRY_BYTES or cache.stride(0) % 16 or cache.data_ptr() % 16:
         raise ValueError("each page of cache must be dense and start at a multiple of 16 bytes")
 

@@ -194,12 +194,21 @@ def _scan(
     cache_ptr, page_stride, pages, table_ptr, table_stride, table_rows = paging
     table_ptr += tl.minimum(request, table_rows - 1).to(tl.int64) * table_stride
     n = tl.where(request < table_rows, tl.minimum(tl.max(counts), stretch[1]), 0)
+    last = (n - 1) // PAGE
+    entry = tl.arange(0, POOLS) % PAGE
     for block in tl.range(stretch[0], n, POOLS, num_stages=STAGES):
-        pool = tl.multiple_of(block, POOLS) + tl.arange(0, POOLS)
-        page = tl.load(table_ptr + tl.minimum(pool, n - 1) // PAGE, mask=pool < n, other=-1)
-        known = (page >= 0) & (page < pages)
-        base = cache_ptr + tl.where(known, page, 0).to(tl.int64) * page_stride
-        entry = pool.to(tl.uint32) % PAGE
+        pool = block + tl.arange(0, POOLS)
+        offset = tl.zeros((POOLS,), tl.int64)
+        known = tl.zeros((POOLS,), tl.int1)
+        # Pages are looked up as scalars, which keeps the address arithmetic off the vector lanes.
+        for i in tl.static_range(POOLS // PAGE):
+            column = block // PAGE + i
+            page = tl.load(table_ptr + tl.minimum(column, last), mask=column <= last, other=-1)
+            exists = (page >= 0) & (page < pages)
+            mine = tl.arange(0, POOLS) >= i * PAGE
+            known = tl.where(mine, exists, known)
+            offset = tl.where(mine, tl.where(exists, page, 0).to(tl.int64) * page_stride, offset)
+        base = cache_ptr + offset
         cells = (base + entry * 128)[:, None] + tl.arange(0, 128)[None, :]
         keys = tl.load(cells.to(tl.pointer_type(tl.float8e4nv)), mask=known[:, None], other=0.0)
         scales = (base + PAGE * 128).to(tl.pointer_type(tl.float32)) + entry

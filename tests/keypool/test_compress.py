@@ -211,7 +211,8 @@ def test_zero_keys_get_the_least_scale_and_extreme_gates_stay_finite():
         ("ape", lambda x: x.repeat(2, 1), "power of two of at least 8"),
         ("slots", lambda x: x.float(), "slots must be torch.int32 or torch.int64"),
         ("cache", lambda x: x[:, :, :128], r"cache must have shape \[any, any, 132\]"),
-        ("cache", lambda x: x[:, ::2], "each page of cache must be dense"),
+        ("cache", lambda x: x[:, :16], "pages of 32 or 64 pools"),
+        ("cache", lambda x: x.repeat(1, 2, 1)[:, ::2], "each page of cache must be dense"),
         ("tails", lambda x: x.to("meta"), "tails must be on"),
     ],
 )

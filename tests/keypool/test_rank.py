@@ -46,7 +46,8 @@ def check(lines, pool=4, topk=2048, *, starts=None):
     out = output(len(lines), pool, topk)
     starts, ends = (torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in (offsets, ends))
     on_device = torch.tensor(positions, device=DEVICE)
-    rank(scores.to(DEVICE), on_device, out, pool, topk, starts=starts, ends=ends)
+    longest = max(map(len, lines))
+    rank(scores.to(DEVICE), on_device, out, pool, topk, starts=starts, ends=ends, longest=longest)
     for row, line in enumerate(lines):
         assert_row(out[row], line, positions[row], pool, topk)
 

@@ -79,7 +79,7 @@ def _prefill(layer: Layer, rows: Rows, prefill: Any, first: int, stop: int) -> N
     shard = None if short else PrefillRowShard.from_metadata(prefill, first)
     done = first
     for chunk in () if short else prefill.chunks:
-        keys, scales = _gather(layer, chunk)
+        keys, scales = gather(layer, chunk)
         mine = (chunk.token_start, chunk.token_end, chunk.cu_seqlen_ks, chunk.cu_seqlen_ke)
         if shard is not None and (mine := shard.narrow(chunk)) is None:
             continue
@@ -102,7 +102,7 @@ def _prefill(layer: Layer, rows: Rows, prefill: Any, first: int, stop: int) -> N
         shard.exchange_topk(rows.out, layer.topk + layer.pool - 1)
 
 
-def _gather(layer: Layer, chunk: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def gather(layer: Layer, chunk: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """The chunk's pools end to end, in the workspace that the memory profile reserved."""
     keys, scales = current_workspace_manager().get_simultaneous(
         ((layer.gathered, DIM), torch.float8_e4m3fn), ((layer.gathered, 4), torch.uint8)
