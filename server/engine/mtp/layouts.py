@@ -40,7 +40,12 @@ def missing(names: Set[str], config: Config, layers: int) -> list[str]:
 
 def _appended(config: Config) -> list[str]:
     """One more entry in the target's stack of layers, as in DeepSeek-V3 and the GLM models."""
-    return ["enorm", "hnorm", "eh_proj", "shared_head.norm", *_block(config)]
+    names = ["enorm", "hnorm", "eh_proj", "shared_head.norm", *_block(config)]
+    if config.get("model_type") == "glm_ocr_text":
+        names += ["post_self_attn_layernorm", "post_mlp_layernorm"]
+    if config.get("use_qk_norm") and not config.get("kv_lora_rank"):
+        names += ["self_attn.q_norm", "self_attn.k_norm"]
+    return names
 
 
 def _nested(config: Config, layers: int) -> list[str]:
@@ -83,7 +88,7 @@ def _feed_forward(config: Config) -> list[str]:
         return list(_GATED)
     mlps = [f"experts.{expert}" for expert in range(experts)]
     names = ["gate"]
-    if config.get("topk_method") == "noaux_tc":
+    if config.get("topk_method") == "noaux_tc" or "glm4_moe" in config.get("model_type", ""):
         names.append("gate.e_score_correction_bias")
     if config.get("n_shared_experts"):
         mlps.append("shared_experts")

@@ -9,6 +9,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from vllm.entrypoints.openai.responses import serving, streaming_events
+
 _HALF_A_CHARACTER = "\ufffd"
 _MOST_BYTES = 4
 
@@ -20,6 +22,7 @@ def token_by_token(parser_class: Any) -> Any:
     """A subclass of one of vLLM's composed parsers; None stays None."""
     if parser_class is None:
         return None
+    serving.split_delta = _in_order
 
     class Stepwise(parser_class):  # type: ignore[valid-type]
         def __init__(self, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -89,6 +92,16 @@ class Splitter:
 def _spelling(tokenizer: Any, ids: tuple[int, ...]) -> str:
     text: str = tokenizer.decode(list(ids), skip_special_tokens=False)
     return text
+
+
+def _in_order(delta: Any) -> list[Any]:
+    """For Responses: the rest of an open call goes first, since any text would close the call."""
+
+    def starts_anew(part: Any) -> bool:
+        function = part.tool_calls[0].function if part.tool_calls else None
+        return function is None or bool(function.name)
+
+    return sorted(streaming_events.split_delta(delta), key=starts_anew)
 
 
 def _join(whole: Any, delta: Any) -> Any:

@@ -1,0 +1,37 @@
+"""The other families whose recipes name MTP, each against transformers."""
+
+import random
+
+import pytest
+import torch
+
+from benchmarks.tiny_deepseek import served
+from tests.mtp import families
+from tests.serving import serve
+from tests.shapes import gpu_flags
+
+pytestmark = [pytest.mark.gpu, pytest.mark.full]
+
+PROMPT, ANSWER = 24, 48
+NEAR_TIE = 0.04  # The best logits are near 1, which bfloat16 holds to 1/128.
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_auto_drafts_and_the_output_is_the_models(name, tmp_path):
+    family, rng = families.FAMILIES[name], random.Random(0)
+    folder = families.write(name, tmp_path / "model")
+    prompts = [rng.choices(range(300, 4096), k=PROMPT) for _ in range(7)]
+    flags = gpu_flags(rows_per_request=family.k + 1, cache_gb=0.5) + family.flags
+    with serve(folder, *flags, log=tmp_path / f"{name}.log") as server:
+        drafts = served.Drafts(server, family.k)
+        answers = served.greedy(server, prompts, ANSWER)
+        rates = drafts.rates()
+    texts = torch.tensor([prompt + answer for prompt, answer in zip(prompts, answers, strict=True)])
+    with torch.no_grad():
+        model = family.model_class.from_pretrained(folder, dtype=torch.float32)
+        logits = model(texts).logits[:, PROMPT - 1 : -1]
+    gaps = logits.amax(-1) - logits.gather(-1, texts[:, PROMPT:, None])[..., 0]
+    print(f"{name}: accepted {served.percent(rates)}; at most {gaps.max():.3f} below the best")
+    assert gaps.max() < NEAR_TIE
+    assert len(rates) == family.k
+    assert min(rates) > 0.2
