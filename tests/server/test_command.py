@@ -1,0 +1,73 @@
+"""The `galley` command, as far as it goes without an engine."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from galley import __version__
+from galley.server.commands import serve
+
+# A module that is None in sys.modules can be neither found nor imported.
+WITHOUT_ENGINE = (
+    "import sys; sys.modules.update(dict.fromkeys(['vllm', 'torch', 'triton', 'transformers']));"
+    "from galley.server.cli import main; main()"
+)
+
+
+def galley(*words, engine=False, **variables):
+    start = ["-m", "galley.server.cli"] if engine else ["-c", WITHOUT_ENGINE]
+    command = [sys.executable, *start, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("--help", "recipe"),
+        ("--version", __version__),
+        ("serve --help", "--anchored-window"),
+        ("ocr --help", "--boxes"),
+    ],
+)
+def test_help_needs_no_engine(line, said):
+    result = galley(*line.split())
+
+    assert result.returncode == 0, result.stderr
+    assert said in result.stdout
+
+
+def test_serve_names_the_extra_to_install():
+    result = galley("serve")
+
+    assert result.returncode == 1
+    assert "[gpu]" in result.stderr and "[cpu]" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_taken_port_is_one_paragraph():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = galley("serve", "--port", taken.getsockname()[1], engine=True)
+
+    assert result.returncode == 1
+    assert "another --port" in result.stderr
+    assert len(result.stderr.strip().splitlines()) == 1
+
+
+def test_a_bad_variable_is_named():
+    assert "GALLEY_MTP" in galley("serve", GALLEY_MTP="yes").stderr
+    assert "enableServiceLinks" in galley("serve", GALLEY_PORT="tcp://10.0.0.1:80").stderr
+
+
+def test_a_flag_beats_the_config_file_which_beats_a_variable(tmp_path, monkeypatch):
+    config = tmp_path / "serve.yaml"
+    config.write_text("port: 2\nhost: file\nmtp: off\nmax-model-len: 9\n")
+    monkeypatch.setenv("GALLEY_PORT", "1")
+    monkeypatch.setenv("GALLEY_HOST", "variable")
+    monkeypatch.setenv("GALLEY_KERNELS", "off")
+    own, _, rest = serve.read_flags(serve.make_parser(), ["--config", str(config), "--port", "3"])
+
+    assert (own.port, own.host, own.kernels, own.mtp) == (3, "file", False, "off")
+    assert rest == ["--config", str(config)]

@@ -1,0 +1,77 @@
+"""Reasoning and tool calls that no small model produces by itself."""
+
+import json
+
+import pytest
+
+from tests.replies import joined, streamed, whole
+from tests.scripted import scripted
+
+CHAT = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}({{ m.reasoning_content }}){{ m.content }}{% endfor %}"
+)
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with scripted(
+        model, "--reasoning-parser", "deepseek_r1", "--chat-template", TEMPLATE
+    ) as server:
+        yield server
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_reasoning_is_given_under_both_names(server, field):
+    server.say("<think>Hm.</think>Hi.", 2)
+    message = whole(server, CHAT, messages=HELLO)["choices"][0]["message"]
+    chunks = streamed(server, CHAT, messages=HELLO)
+
+    assert (message[field], message["content"]) == ("Hm.", "Hi.")
+    assert (joined(chunks, field), joined(chunks)) == ("Hm.", "Hi.")
+
+
+@pytest.mark.parametrize(
+    "fields", [["reasoning"], ["reasoning_content"], ["reasoning", "reasoning_content"]]
+)
+def test_reasoning_is_taken_under_either_name(server, fields):
+    earlier = {"role": "assistant", "content": "Hi."} | dict.fromkeys(fields, "Hm.")
+    whole(server, CHAT, messages=[*HELLO, earlier, *HELLO])
+
+    assert "assistant(Hm.)Hi." in server.prompt
+
+
+def test_reasoning_on_the_other_routes(server):
+    server.say("<think>Hm.</think>Hi.", 2)
+    thought, answer = whole(server, "/v1/responses", input="Hello")["output"]
+    blocks = whole(server, "/v1/messages", messages=HELLO, max_tokens=99)["content"]
+    last = streamed(server, "/v1/responses", input="Hello")[-1]
+
+    assert (thought["content"][0]["text"], answer["content"][0]["text"]) == ("Hm.", "Hi.")
+    assert (blocks[0]["thinking"], blocks[1]["text"]) == ("Hm.", "Hi.")
+    assert [item["type"] for item in last["response"]["output"]] == ["reasoning", "message"]
+
+
+def test_the_model_may_choose_a_tool_with_no_flag(server):
+    server.say(f"<think>Hm.</think>{CALL}", 3)
+    request = {"model": server.model, "messages": HELLO, "tools": TOOLS}
+    choice = whole(server, CHAT, **request)["choices"][0]
+    chunks = streamed(server, CHAT, **request)
+
+    (call,) = choice["message"]["tool_calls"]
+    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == (
+        "add",
+        {"a": 1},
+    )
+    assert choice["finish_reason"] == chunks[-1]["choices"][0]["finish_reason"] == "tool_calls"
+    assert joined(chunks) == ""
+
+
+def test_a_call_is_only_text_when_no_tool_was_offered(server):
+    server.say(f"<think>Hm.</think>{CALL}", 3)
+
+    assert whole(server, CHAT, messages=HELLO)["choices"][0]["message"]["content"] == CALL
+    assert joined(streamed(server, CHAT, messages=HELLO)) == CALL
