@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from galley.recipes.errors import shown
+from galley.server.api.replies import gateway_of
 from galley.server.errors import ApiError, invalid
 from galley.server.guards.body import read_json
 from galley.server.guards.fetch import too_large
@@ -58,7 +59,7 @@ def _documented() -> dict[str, Any]:
     openapi_extra=_documented(),
 )
 async def ocr(request: Request) -> Response:
-    gateway: Gateway = request.app.state.gateway
+    gateway = gateway_of(request)
     if gateway.ocr is None:
         raise invalid(
             f"{gateway.model_names[0]} is not an OCR model. Serve one, such as "

@@ -80,7 +80,8 @@ def run(args: argparse.Namespace) -> int:
         disable=not console.is_terminal,
         speed_estimate_period=600,  # On a CPU, pages arrive minutes apart.
     )
-    batch = Batch(Client(args.url, args.api_key, args.image_mode), bar, args.jobs, args.boxes)
+    client = Client(args.url, args.api_key, args.image_mode, lambda why: _say(why, error=True))
+    batch = Batch(client, bar, args.jobs, args.boxes)
     status, stop = 0, None
     try:
         with bar:
@@ -102,13 +103,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _summarise(files: "list[File]", others: list[Path], out: Path) -> None:
-    done = sum(file.finished for file in files)
+    done = sum(file.finished and not file.failure for file in files)
     read, kept = sum(file.read for file in files), sum(file.kept for file in files)
     earlier = f", {kept} kept from an earlier run" if kept else ""
     total, pages_read = _counted(len(files), "file"), _counted(read, "page")
     _say(f"{done} of {total} in {out}: {pages_read} read{earlier}.")
     if others:
         _say(f"Passed over {_counted(len(others), 'file')} of other kinds, such as {others[0]}.")
+    for file in files:
+        if edited := file.results.set_aside:
+            _say(f"{file.results.markdown} had been edited; that version is now {edited}.")
     if flagged := sum(len(file.flagged) for file in files):
         _say(f"{_counted(flagged, 'page')} flagged, with what could be read:")
     for file in files:

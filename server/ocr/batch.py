@@ -12,7 +12,7 @@ from rich.progress import Progress
 from galley.server.errors import ApiError
 from galley.server.ocr import documents, overlay
 from galley.server.ocr.blocks import Box
-from galley.server.ocr.client import Client, FileRefusedError, ServerError
+from galley.server.ocr.client import Client, FileRefusedError, FileTooLargeError, ServerError
 from galley.server.ocr.folder import FolderError, Origin, Results
 from galley.server.ocr.jobs import Source
 from galley.server.ocr.schema import OcrPage
@@ -32,6 +32,7 @@ class File:
     flagged: dict[int, str] = field(default_factory=dict)
     read: int = 0
     kept: int = 0
+    too_large: bool = False
     finished: bool = False
     failure: str | None = None
 
@@ -67,7 +68,10 @@ class Batch:
                     with _blamed(file):
                         await self._send(file, group)
         except* ServerError as errors:
-            raise errors.exceptions[0] from None
+            first: BaseException = errors
+            while isinstance(first, BaseExceptionGroup):
+                first = first.exceptions[0]
+            raise first from None
         finally:
             self._workers.close()
             await self._client.close()
@@ -100,17 +104,38 @@ class Batch:
 
     async def _read(self, file: File, indices: list[int], turns: int) -> None:
         with _blamed(file):
-            pages = [] if file.failure else await self._client.read(file.path, indices)
-            for page in pages:
-                file.results.add(page)
-                file.read += 1
-            for page in pages:
-                await self._note(file, page)
-            file.missing -= {page.index for page in pages}
-            self._finish(file)
+            try:
+                if not (file.failure or file.too_large):
+                    await self._keep(file, await self._client.read(file.path, indices))
+            except FileTooLargeError:
+                file.too_large = True
+        if file.too_large:
+            async with asyncio.TaskGroup() as group:
+                for index in indices:
+                    group.create_task(self._read_alone(file, index))
         self._progress.advance(self._bar, len(indices))
         for _ in range(turns):
             self._turns.release()
+
+    async def _read_alone(self, file: File, index: int) -> None:
+        """A file that the server will not take whole goes a page at a time."""
+        if file.failure:
+            return
+        with _blamed(file):
+            frame = file.frames[index]
+            excerpt = await self._workers.run(documents.excerpt, file.path, frame, _ANY_SIZE)
+            (page,) = await self._client.read(excerpt, [0])
+            page.index = index
+            await self._keep(file, [page])
+
+    async def _keep(self, file: File, pages: list[OcrPage]) -> None:
+        for page in pages:
+            file.results.add(page)
+            file.missing.remove(page.index)
+            file.read += 1
+        self._finish(file)
+        for page in pages:
+            await self._note(file, page)
 
     async def _note(self, file: File, page: OcrPage) -> None:
         if page.finish_reason != "stop":

@@ -7,11 +7,11 @@ know, and takes `<a@b.org>` in a sentence for a tag. So the page is first cut in
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby, pairwise
 from typing import Any
 
 from docling_core.types.doc import DoclingDocument
 from docling_core.types.doc.document import DocTagsDocument
-from docling_core.types.doc.labels import PictureClassificationLabel
 from docling_core.types.doc.utils import parse_otsl_table_content
 
 from galley.server.ocr import tables
@@ -31,6 +31,8 @@ _KINDS: dict[str, Kind] = {
     "value": "text",
     "checkbox_selected": "text",
     "checkbox_unselected": "text",
+    "handwritten_text": "text",
+    "reference": "references",
     "references": "references",
     "caption": "caption",
     "formula": "equation",
@@ -49,9 +51,7 @@ _NAMES = "|".join([*(_KINDS.keys() - {"key", "value"}), _GROUPS, _CELLS])
 _TAG = re.compile(rf"<(/?)(?:({_NAMES})|(loc|key|value|link)_([0-9]{{1,6}}))>")
 _CUT_TAG = re.compile(r"</?(?:loc|key|value|link)_[0-9]*\Z")
 _CONTROL = re.compile(r"<\|end_of_text\|>|<end_of_utterance>")
-_PICTURE_CLASS = re.compile(
-    f"<(?:{'|'.join(label.value for label in PictureClassificationLabel)})>"
-)
+_PICTURE_CLASS = re.compile(r"<[a-z_]+>")
 _LANGUAGE = re.compile(r"\s*<_([^<>]{1,30})_>")
 _BULLET = re.compile(r"\A(?:[·•◦▪‣]\s*|[-–*]\s+)")
 _NUMBER = re.compile(r"\d{1,3}[.)] ")
@@ -152,19 +152,24 @@ def _markdown(element: _Element, text: str) -> str:
 
 
 def _rows(cells: list[tuple[str, list[str]]]) -> tables.Rows:
-    tokens = []
+    tokens: list[str] = []
     for name, texts in cells:
         text = "".join(texts).strip().translate(_HIDE)
         if name in ("fcel", "ched", "rhed", "srow") and text:
             tokens.append(f"<{name}>{text}")
         elif text:  # After a token that takes none.
-            tokens.append(f"<{name}><fcel>{text}")
+            tokens += [f"<{name}>", f"<fcel>{text}"]
         else:
             tokens.append(f"<{name}>" if name in ("lcel", "ucel", "xcel", "nl") else "<ecel>")
-    if not tokens:
-        return []
     # Where docling-core counts rows, an empty one would shift the spans below it.
-    otsl = re.sub(r"(?<=<nl>)(?:<nl>)+|\A(?:<nl>)+", "", "".join(tokens))
+    lines = [list(line) for ends, line in groupby(tokens, "<nl>".__eq__) if not ends]
+    if not lines:
+        return []
+    # It also looks beneath each span for more of it, and fails if that row is too short.
+    for above, below in pairwise(lines):
+        spans = [at for at, token in enumerate(above, 1) if token in ("<ucel>", "<xcel>")]
+        below += ["<ecel>"] * (max(spans, default=0) - len(below))
+    otsl = "<nl>".join(map("".join, lines))
     data: Any = parse_otsl_table_content(otsl)
     rows: tables.Rows = [[] for _ in range(data.num_rows)]
     # It does not say which cells are headers, but it keeps their order.

@@ -4,6 +4,7 @@ This runs in worker processes only: PDFium is not thread-safe, and a file can cr
 Each call opens the file anew, because an open PDF keeps every object that it has ever parsed.
 """
 
+import io
 import math
 import mmap
 import re
@@ -30,6 +31,7 @@ _IMAGE_MAGIC = re.compile(
 )
 _PDF_OBJECT = re.compile(rb"\d[ \r\n]\d{1,5}[ \r\n]obj")
 _SAMPLED_CHARACTERS = 200
+_LONGEST_STAMP = 300
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,23 @@ def draw(path: Path, frame: int, dpi: int, max_pixels: int, upright: bool = True
         plain = page is image and image.format in ("PNG", "JPEG", "WEBP")
         as_saved = image.get_format_mimetype() if plain else None  # type: ignore[attr-defined]
         return Drawing(page, _stated_dpi(image) or dpi, as_saved=as_saved)
+
+
+def excerpt(path: Path, frame: int, max_pixels: int) -> bytes:
+    """One page as a file of its own, which is drawn the same."""
+    buffer = io.BytesIO()
+    if _is_pdf(path):
+        # A page copied into a new PDF would lose its form's values and show its hidden layers.
+        with _open_pdf(path) as document:
+            for other in reversed(range(len(document))):
+                if other != frame:
+                    document.del_page(other)
+            document.save(buffer)
+    else:
+        drawing = draw(path, frame, 0, max_pixels)
+        drawing.image.info = {}
+        drawing.image.save(buffer, "PNG", dpi=(drawing.dpi, drawing.dpi))
+    return buffer.getvalue()
 
 
 def _is_pdf(path: Path) -> bool:
@@ -132,19 +151,23 @@ def _check_pdf_ends(path: Path) -> None:
 
 @contextmanager
 def _open_pdf(path: Path) -> Iterator[pdfium.PdfDocument]:
+    # For a PDF without pages, pypdfium2's own loader reports the error of some earlier file.
+    if not (handle := pdfium_c.FPDF_LoadDocument(bytes(path), None)):
+        if pdfium_c.FPDF_GetLastError() in (pdfium_c.FPDF_ERR_PASSWORD, pdfium_c.FPDF_ERR_SECURITY):
+            message = "The PDF is encrypted; save a copy without the password."
+            raise _bad(message, "encrypted_document")
+        raise _bad("The PDF is damaged. Download or export it again.")
     try:
-        with pdfium.PdfDocument(path) as document:
+        with pdfium.PdfDocument(handle) as document:
+            if not len(document):
+                raise _bad("The PDF has no pages.")
             if document.get_formtype() == pdfium_c.FORMTYPE_XFA_FULL:
                 # Its only page says "Please wait...".
                 raise _bad("The PDF is a dynamic XFA form; print it to a plain PDF first.")
             document.init_forms()  # Or what was typed into a form is not drawn.
             yield document
     except pdfium.PdfiumError as error:
-        if error.err_code in (pdfium_c.FPDF_ERR_PASSWORD, pdfium_c.FPDF_ERR_SECURITY):
-            raise _bad(
-                "The PDF is encrypted; save a copy without the password.", "encrypted_document"
-            ) from None
-        raise _bad(f"The PDF is damaged or has no pages: {error}") from None
+        raise _bad(f"The PDF is damaged: {error}") from None
 
 
 def _draw_pdf(page: pdfium.PdfPage, dpi: int, max_pixels: int, upright: bool) -> Drawing:
@@ -181,4 +204,4 @@ def _quarters_to_upright(page: pdfium.PdfPage) -> int:
         return 0
     # On a scan, the only text may be a stamp along the margin.
     pictures = page.get_objects(filter=[pdfium_c.FPDF_PAGEOBJ_IMAGE])
-    return 0 if next(pictures, None) else quarters
+    return 0 if count < _LONGEST_STAMP and next(pictures, None) else quarters

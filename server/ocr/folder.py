@@ -5,9 +5,12 @@ NAME.pages/source.json      the format's version, the input and how it is read
 NAME.pages/0001.json        a page; written last, so its figures are there too
 NAME.pages/0001-1.jpeg      its figures
 NAME.pages/0001-boxes.png   with --boxes
+NAME.pages/edited-1.md      a NAME.md that someone had changed, when it had to be written again
 """
 
 import base64
+import contextlib
+import itertools
 import json
 import os
 import re
@@ -80,15 +83,17 @@ class Results:
     def __init__(self, out: Path, name: Path) -> None:
         self.markdown = out / f"{name}.md"
         self.folder = out / f"{name}.pages"
+        self.set_aside: Path | None = None
 
     def open(self, origin: Origin) -> None:
         """Carry on from an earlier run; start again only if this same input has changed."""
         record = self.folder / "source.json"
         wanted = {"version": VERSION, **asdict(origin)}
         if record.exists():
-            if _same_bytes(record, origin):
+            # A run that stored nothing, with a mistyped mode perhaps, binds no later one.
+            if _same_bytes(record, origin, binding=bool(self._stored())):
                 return
-            self.markdown.unlink(missing_ok=True)
+            self._withdraw_markdown()
             for path in self.folder.iterdir():
                 if _OURS.fullmatch(path.name):
                     path.unlink()
@@ -107,7 +112,9 @@ class Results:
 
     def add(self, page: OcrPage) -> None:
         """The server numbers figures within a request, so each gets a name of its page's."""
-        self.markdown.unlink(missing_ok=True)
+        if page == self.page(page.index):  # It failed again.
+            return
+        self._withdraw_markdown()
         self.boxes(page.index).unlink(missing_ok=True)
         names, links = {}, {}
         for number, image in enumerate(page.images, 1):
@@ -134,20 +141,35 @@ class Results:
 
     def finish(self, count: int) -> None:
         """A finished file is left alone, since its owner may have corrected it."""
-        if self.markdown.exists():
+        if not self.markdown.exists():
+            _write(self.markdown, self._joined(count))
+
+    def _withdraw_markdown(self) -> None:
+        """Its pages are about to change. Corrections by hand must outlive that."""
+        if not self.markdown.exists():
             return
+        with contextlib.suppress(FolderError):
+            if self.markdown.read_bytes() == self._joined(len(self._stored())):
+                return self.markdown.unlink()
+        names = (self.folder / f"edited-{number}.md" for number in itertools.count(1))
+        self.set_aside = self.markdown.rename(next(name for name in names if not name.exists()))
+
+    def _stored(self) -> list[Path]:
+        return [path for path in self.folder.glob("*.json") if _OURS.fullmatch(path.name)]
+
+    def _joined(self, count: int) -> bytes:
         parts = []
         for index in range(count):
             if (page := self.page(index)) is None:
                 raise FolderError(f"Page {index + 1} has gone from {self.folder}; run this again.")
             parts.append(f"<!-- page {index + 1} -->\n\n{page.markdown}".rstrip() + "\n")
-        _write(self.markdown, "\n".join(parts).encode())
+        return "\n".join(parts).encode()
 
     def _path(self, index: int, ending: str) -> Path:
         return self.folder / f"{index + 1:04}{ending}"
 
 
-def _same_bytes(record: Path, origin: Origin) -> bool:
+def _same_bytes(record: Path, origin: Origin, binding: bool) -> bool:
     """Whether `record` is of these bytes. Raises if its results are not ours to replace."""
     way_out = f"Choose another --out, or remove {record.parent} and its Markdown file."
     try:
@@ -158,6 +180,8 @@ def _same_bytes(record: Path, origin: Origin) -> bool:
         before = Origin(**{name: found[name] for name in asdict(origin)})
     except (ValueError, KeyError, TypeError):
         raise FolderError(f"{record} is damaged. {way_out}") from None
+    if not binding:
+        return before == origin
     if (before.model, before.image_mode) != (origin.model, origin.image_mode):
         mode = f"--image-mode {before.image_mode}" if before.image_mode else "no --image-mode"
         raise FolderError(f"It was read before by {before.model} with {mode}. {way_out}")
@@ -170,7 +194,10 @@ def _write(path: Path, data: bytes) -> None:
     """Whole or not at all."""
     partial = path.with_name(f".{os.getpid()}.partial")
     try:
-        partial.write_bytes(data)
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # Or a power cut can leave the name on an empty file.
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -13,6 +13,7 @@ PARSERS = {
     "markdown": "galley.server.ocr.markdown",
 }
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CUT_TAG = re.compile(r"(?:<table>\s*+)?(?:</?[a-z_0-9]*+|<t[dh] [^<>]*+)?\Z")
 _PROBE = 128
 _MIN_REPEATS = 4
 
@@ -21,7 +22,7 @@ def parse(output_format: str, output: str, size: Size, finished: bool = True) ->
     """The blocks of a page of `size` pixels. Any text gives a result."""
     output = _UNPRINTABLE.sub("", output)
     if not finished:
-        output = without_loop(output)
+        output = _CUT_TAG.sub("", without_loop(output))
     blocks: list[Block] = importlib.import_module(PARSERS[output_format]).parse(output, size)
     figures = set()
     kept = []
@@ -39,7 +40,7 @@ def without_loop(output: str) -> str:
     found = output.rfind(newest, 0, len(output) - 1)
     for _ in range(_PROBE):
         period = len(output) - len(newest) - found
-        if found < 0 or period * _MIN_REPEATS > len(output):
+        if found < 0 or not 0 < period * _MIN_REPEATS <= len(output):
             break
         if output.endswith(output[-period:] * _MIN_REPEATS):
             # Whole turns only, so that the text still ends where the model was stopped.

@@ -1,6 +1,7 @@
 """Reads a document: draws its pages in workers, has the engine read them, and builds the reply."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +18,13 @@ from galley.server.ocr.workers import WorkerError, Workers, default_count
 if TYPE_CHECKING:
     from galley.server.gateway import Gateway
 
-# Pages between drawing and their last token, over all requests. This is what bounds memory.
+# Pages between drawing and their last token, for each engine over all requests. This bounds memory.
 PAGES_IN_FLIGHT_GPU = 96
 PAGES_IN_FLIGHT_CPU = 4
 # Each can cost a worker a whole timeout.
 MAX_WORKER_FAILURES = 3
 
+_WORD = re.compile(r"[^\W\d_]+")
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
@@ -33,7 +35,8 @@ class OcrService:
         assert gateway.recipe.ocr is not None
         self.gateway = gateway
         self.recipe = gateway.recipe.ocr
-        self.width = PAGES_IN_FLIGHT_GPU if gateway.on_gpu else PAGES_IN_FLIGHT_CPU
+        engines: int = gateway.backend.launch.args.data_parallel_size
+        self.width = engines * (PAGES_IN_FLIGHT_GPU if gateway.on_gpu else PAGES_IN_FLIGHT_CPU)
         self.places = asyncio.Semaphore(self.width)
         self.workers = Workers()
 
@@ -149,8 +152,12 @@ class _Run:
             if error.status != 400:
                 raise
             return replace(first, error=invalid(f"The second try failed: {error.message}"))
-        if second.finish_reason == "stop" and second.blocks:
+        # One that ends, but far short of the first, has given up on the page.
+        ended = second.finish_reason == "stop" and second.blocks
+        if ended and 2 * _distinct_words(second) >= _distinct_words(first):
             return second
+        if second.finish_reason == "stop":
+            return first
         return max(first, second, key=_distinct_words)
 
     async def _attempt(
@@ -209,5 +216,5 @@ class _Run:
 
 
 def _distinct_words(reading: Reading) -> int:
-    """How much was read; a loop adds length but no words."""
-    return len({word for block in reading.blocks for word in block.content.split()})
+    """How much was read; a loop adds length or numbers, but no words."""
+    return len({word for block in reading.blocks for word in _WORD.findall(block.content)})

@@ -1,0 +1,103 @@
+"""Peak memory outside the engine while /v1/ocr reads a short PDF, then a long one.
+
+python -m benchmarks.ocr_memory [--model MODEL] [--pages 100 1000] [FLAGS OF galley serve]
+
+With no --model it serves DeepSeek-OCR at full size with random weights, which needs a GPU.
+"""
+
+import argparse
+import contextlib
+import json
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from benchmarks.timing import machine, table
+from tests import shapes
+from tests.ocr import pages
+from tests.serving import Server, serve
+
+MIB = 1 << 20
+SAMPLE_SECONDS = 0.05
+
+
+def resident(server: Server) -> int:
+    """Of the supervisor, the API processes and the page workers. Shared pages count in each."""
+    total, waiting = 0, [psutil.Process(server.process.pid)]
+    family = server.descendants()
+    while waiting:
+        process = waiting.pop()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if not process.name().startswith(("VLLM::Engine", "VLLM::Worker")):
+                total += process.memory_info().rss
+                waiting += [child for child in family if _parent(child) == process.pid]
+    return total
+
+
+def _parent(process: psutil.Process) -> int | None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.ppid()
+    return None
+
+
+def measure(server: Server, count: int) -> dict[str, float]:
+    document = pages.pdf([pages.prose(seed) for seed in range(count)])
+    tokens = server.metric("vllm:generation_tokens_total")
+    peak, start = resident(server), time.perf_counter()
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(server.http.post, "/v1/ocr", files={"file": document}, timeout=None)
+        while not call.done():
+            peak = max(peak, resident(server))
+            time.sleep(SAMPLE_SECONDS)
+    seconds, response = time.perf_counter() - start, call.result()
+    read = [p for p in response.json().get("pages", ()) if p["finish_reason"] != "error"]
+    if len(read) != count:
+        raise SystemExit(f"{len(read)} of {count} pages were read: {response.text[:2000]}")
+    return {
+        "pages": count,
+        "peak MiB": peak / MIB,
+        "file MiB": len(document) / MIB,
+        "reply MiB": len(response.content) / MIB,
+        "tokens a page": (server.metric("vllm:generation_tokens_total") - tokens) / count,
+        "seconds": seconds,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--model", help="an OCR model to serve instead")
+    parser.add_argument("--pages", type=int, nargs=2, default=(100, 1000), metavar="N")
+    parser.add_argument("--tokens", type=int, default=800, help="the most that a page may take")
+    parser.add_argument("--log", type=Path, help="keep the server's output in this file")
+    args, flags = parser.parse_known_args()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        # Random weights loop and never stop, and a second try would double the work.
+        settings = {"required": {"max_tokens": args.tokens}, "repetition": None}
+        recipe = Path(scratch, "recipe.yaml")
+        recipe.write_text(json.dumps(settings | {"ocr": {"retry": None}}))
+        if args.model is None:
+            args.model = shapes.write("deepseek-ocr", Path(scratch, "deepseek-ocr"))
+            flags += ["--load-format", "dummy"]
+        flags += ["--recipe", str(recipe), "--limit", f"document_pages={max(args.pages)}"]
+        with serve(args.model, *flags, log=args.log) as server:
+            idle = resident(server) / MIB
+            print(f"{machine()}; {idle:,.0f} MiB before the first page", flush=True)
+            rows = []
+            for count in args.pages:
+                rows.append(measure(server, count))
+                print(f"{count} pages: {rows[-1]['peak MiB']:,.0f} MiB", flush=True)
+
+    print(table(list(rows[0]), [list(row.values()) for row in rows]))
+    short, long = (row["peak MiB"] for row in rows)
+    print(f"Long against short: {long / short:.2f} times; ", end="")
+    print(f"of what they add to the idle server, {(long - idle) / (short - idle):.2f} times.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""DeepSeek-OCR's real frontend over a scripted engine, for loops, stalls and other faults."""
+
+import json
+from unittest import mock
+
+import pytest
+
+from tests import shapes
+from tests.ocr.script import KEY, LIMITS, Script
+
+
+@pytest.fixture(scope="module")
+def frontend(tmp_path_factory):
+    from vllm import ModelRegistry
+    from vllm.multimodal.media import connector
+    from vllm.renderers.base import BaseRenderer
+
+    from galley.server.engine import plugin
+    from tests.scripted import scripted
+
+    folder = tmp_path_factory.mktemp("scripted")
+    model = shapes.write("deepseek-ocr-small", folder / "model")
+    (recipe := folder / "recipe.yaml").write_text(json.dumps({"required": {"max_tokens": 3000}}))
+    flags = ["--served-model-name", "reader", "--load-format", "dummy", "--recipe", recipe]
+    flags += ["--api-key", KEY, "--allowed-local-media-path", folder]
+    flags += [f"--limit={name}={value}" for name, value in LIMITS.items()]
+    # The model's plugin changes vLLM in this process, which other tests share.
+    with (
+        mock.patch.dict(ModelRegistry.models),
+        mock.patch.object(connector, "ImageMediaIO", connector.ImageMediaIO),
+        mock.patch.object(BaseRenderer, "__init__", BaseRenderer.__init__),
+        mock.patch.object(plugin, "_called", set()),
+        scripted(model, *flags) as server,
+    ):
+        server.folder = folder
+        yield server
+
+
+@pytest.fixture
+def script(frontend):
+    script = Script(frontend)
+    with mock.patch.object(frontend.core, "_play", script.play):
+        yield script

@@ -1,0 +1,322 @@
+"""/v1/ocr over a scripted engine: the reply's shape, retries, limits, and clients that leave."""
+
+import base64
+import io
+import itertools
+import socket
+import tempfile
+from dataclasses import replace
+
+import httpx
+import pytest
+from mistralai.client import Mistral
+from mistralai.client.errors import SDKError
+from PIL import Image
+
+from galley.server.ocr import service
+from galley.server.ocr.workers import WorkerError
+from tests.ocr import files, pages
+from tests.ocr.script import KEY, LIMITS, LOOP, STALL, document, region, until
+
+TABLE = "<table><tr><td>A</td><td>B</td></tr><tr><td>1</td><td></td></tr></table>"
+RICH = (
+    region("header", "Draft")
+    + region("title", "Report")
+    + region("table", TABLE)
+    + region("image", box=(67, 500, 333, 799))
+    + region("image", box=(0, 0, 30, 30))
+    + region("footer", "7")
+)
+
+
+def uri(data, media_type="application/pdf"):
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+@pytest.fixture
+def sdk(frontend, script):
+    with Mistral(api_key=KEY, server_url=frontend.url) as client:
+
+        def process(data, **options):
+            source = {"type": "document_url", "document_url": uri(data)}
+            return client.ocr.process(
+                **{"model": "mistral-ocr-latest", "document": source} | options
+            )
+
+        yield process
+
+
+@pytest.fixture
+def upload(frontend, script):
+    return lambda data, **fields: frontend.http.post("/v1/ocr", files={"file": data}, data=fields)
+
+
+def outcomes(response):
+    assert response.status_code == 200, response.text
+    return [(page["finish_reason"], page["markdown"]) for page in response.json()["pages"]]
+
+
+def corners(item):
+    return item.top_left_x, item.top_left_y, item.bottom_right_x, item.bottom_right_y
+
+
+def test_pages_come_back_in_order_whichever_ends_first(sdk, script):
+    script.waits = {0: 11, 1: 5}
+    reply = sdk(data := document(12))
+    assert [(page.index, page.markdown) for page in reply.pages] == [
+        (index, f"Page {index}") for index in range(12)
+    ]
+    assert reply.model == "reader"
+    assert (reply.usage_info.pages_processed, reply.usage_info.doc_size_bytes) == (12, len(data))
+    assert reply.pages[0].dimensions.model_dump() == {"dpi": 144, "width": 300, "height": 200}
+
+
+def test_by_default_everything_is_inline_and_figures_count_through_the_document(sdk, script):
+    script.answers = {0: RICH, 1: RICH}
+    page = sdk(document(2)).pages[1]
+    assert page.markdown.split("\n\n") == [
+        "Draft", "# Report", TABLE, "![img-2.jpeg](img-2.jpeg)", "![img-3.jpeg](img-3.jpeg)", "7",
+    ]  # fmt: skip
+    assert [(i.id, i.image_base64) for i in page.images] == [
+        (f"img-{n}.jpeg", None) for n in (2, 3)
+    ]
+    assert not (page.blocks or page.tables or page.header or page.footer)
+
+
+def test_every_option_at_once(sdk, script):
+    script.answers = {0: RICH, 1: RICH, 2: RICH}
+    flags = ("include_image_base64", "include_blocks", "extract_header", "extract_footer")
+    options = {"table_format": "markdown", "image_min_size": 20, "image_limit": 2}
+    _, page, last = sdk(document(3), **dict.fromkeys(flags, True), **options).pages
+    assert page.markdown == "# Report\n\n[tbl-1.md](tbl-1.md)\n\n![img-1.jpeg](img-1.jpeg)"
+    assert (page.header, page.footer, last.images) == ("Draft", "7", [])
+    assert page.tables[0].content == "| A | B |\n| --- | --- |\n| 1 |  |"
+    assert [block.type for block in page.blocks] == ["header", "title", "table", "image", "footer"]
+    assert (page.blocks[2].table_id, page.blocks[3].image_id) == ("tbl-1.md", "img-1.jpeg")
+    (figure,) = page.images
+    assert corners(figure) == corners(page.blocks[3]) == (20, 100, 100, 159)
+    crop = Image.open(io.BytesIO(base64.b64decode(figure.image_base64.partition(",")[2])))
+    assert (crop.format, files.ink(crop)) == ("JPEG", 80 * 59)  # The card's black square.
+    (table,) = sdk(document(1), table_format="html").pages[0].tables
+    assert (table.id, table.content) == ("tbl-0.html", TABLE)
+
+
+def test_boxes_lie_on_the_page_as_a_viewer_shows_it(sdk, script):
+    script.answers[0] = RICH
+    (page,) = sdk(pages.pdf([replace(files.card(), entries="/Rotate 90")])).pages
+    assert (page.dimensions.width, page.dimensions.height) == (200, 300)
+    assert corners(page.images[0]) == (41, 20, 100, 100)
+
+
+@pytest.mark.parametrize("chosen", [[4, 0, 2, 3, 2], "0,2-4", " 2-3, 0 ,3-4"])
+def test_only_chosen_pages_are_read(sdk, script, chosen):
+    assert [page.index for page in sdk(document(6), pages=chosen).pages] == [0, 2, 3, 4]
+    assert sorted(script.asked) == [0, 2, 3, 4]
+
+
+def test_every_way_of_sending_a_file(frontend, sdk, upload):
+    image = pages.picture(files.card())
+    mislabelled = uri(files.tiff([image, image]), "image/png")
+    (path := frontend.folder / "a scan.pdf").write_bytes(document(2))
+    for source in (
+        {"type": "image_url", "image_url": mislabelled},
+        {"type": "image_url", "image_url": {"url": mislabelled, "detail": "high"}},
+        {"type": "document_url", "document_url": path.as_uri(), "document_name": "../x"},
+    ):
+        reply = sdk(b"", document=source, model=None)
+        assert [page.markdown for page in reply.pages] == ["Page 0", "Page 1"]
+    named_wrongly = ("../scan.png", document(4), "image/png")
+    for chosen in ("1,3", "[1, 3]", ["1", "3"]):
+        reply = upload(named_wrongly, pages=chosen, include_blocks="true", model="reader")
+        assert outcomes(reply) == [("stop", "Page 1"), ("stop", "Page 3")]
+
+
+def test_the_mode_comes_from_the_body_or_a_header(sdk, upload, script):
+    sdk(document(1))
+    default = script.prompt_tokens
+    sdk(document(1), http_headers={"X-Galley-Image-Mode": "tiny"})
+    assert script.prompt_tokens == default - 273 + 73
+    upload(document(1), image_mode="large")
+    assert script.prompt_tokens == default - 273 + 421
+
+
+def test_a_blank_page_costs_the_engine_nothing(upload, script):
+    reply = upload(pages.pdf([pages.Page(), files.card()]))
+    assert (outcomes(reply), script.asked) == ([("stop", ""), ("stop", "Page 1")], [1])
+
+
+def test_a_page_that_loops_is_tried_again_in_another_way(frontend, upload, script):
+    script.answers = {1: region("text", LOOP), (1, "retry"): region("text", "Read at last")}
+    loops = frontend.metric("galley_ocr_loops_total")
+    assert outcomes(upload(document(2))) == [("stop", "Page 0"), ("stop", "Read at last")]
+    assert [script.params[key].extra_args["window_size"] for key in (1, (1, "retry"))] == [90, 1024]
+    assert frontend.metric("galley_ocr_loops_total") == loops + 1
+
+
+def test_a_page_that_loops_twice_is_flagged_with_what_was_read(frontend, sdk, upload, script):
+    script.answers = {0: region("title", "Kept") + region("text", LOOP * 2)}
+    flagged = frontend.metric("galley_ocr_pages_total", outcome="repetition")
+    (reason, markdown), other = outcomes(upload(document(2)))
+    assert (reason, other) == ("repetition", ("stop", "Page 1"))
+    assert script.asked.count((0, "retry")) == 1
+    assert markdown.startswith("# Kept\n\nand again") and markdown.count("again") < 3
+    assert markdown.endswith("\n\n<!-- truncated: repetition -->")
+    assert frontend.metric("galley_ocr_pages_total", outcome="repetition") == flagged + 1
+    assert sdk(document(1)).pages[0].markdown == markdown
+
+
+COUNTING = " ".join(map(str, range(2000)))
+SOME = "One two three four five six. "
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "reason", "start"),
+    [
+        (SOME + COUNTING, SOME + COUNTING, "length", SOME),
+        (SOME + COUNTING, SOME + "End.", "stop", SOME + "End."),
+        (COUNTING, SOME + LOOP * 2, "repetition", SOME),
+        (SOME + LOOP, "One.", "repetition", SOME),
+        (LOOP, "", "repetition", "and again"),
+    ],
+    ids=["counts twice", "counts once", "gets further", "gives up early", "says nothing"],
+)
+def test_the_better_try_is_kept(upload, script, first, second, reason, start):
+    script.answers = {0: first, (0, "retry"): second}
+    ((found, markdown),) = outcomes(upload(document(1)))
+    assert (found, markdown[: len(start)]) == (reason, start)
+
+
+def test_a_table_with_many_empty_cells_is_no_loop(upload, script):
+    rows = "".join(f"<tr><td>{number}</td>{'<td></td>' * 25}</tr>" for number in range(40))
+    script.answers[0] = region("table", table := f"<table>{rows}</table>")
+    assert (outcomes(upload(document(1))), script.asked) == ([("stop", table)], [0])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("settings", "length"),
+    [(None, 550), ({"max_pattern_size": 10, "min_count": 3}, 50), ({"max_pattern_size": 0}, 2000)],
+)
+def test_the_detector_ends_a_chat_and_says_so(frontend, script, stream, settings, length):
+    script.answers[None] = LOOP
+    reply = frontend.client.chat.completions.create(
+        model="reader",
+        messages=[{"role": "user", "content": "Read."}],
+        stream=stream,
+        extra_body={"repetition_detection": settings},
+    )
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    text = "".join((c.delta if stream else c.message).content or "" for c in choices)
+    ending = ("stop", None) if length == len(LOOP) else ("length", "repetition_detected")
+    assert text == LOOP[:length]
+    assert (choices[-1].finish_reason, getattr(choices[-1], "stop_reason", None)) == ending
+    until(lambda: not frontend.core.running)
+
+
+def test_a_page_that_cannot_be_drawn_is_flagged_among_the_others(upload):
+    poster = files.card(size=(14_400, 14_400))
+    good, (reason, markdown) = outcomes(upload(pages.pdf([files.card(), poster])))
+    assert (good, reason) == (("stop", "Page 0"), "error")
+    assert markdown.startswith("<!-- truncated: error: The page measures 200x200 inches")
+    assert upload(pages.pdf([poster])).status_code == 413
+
+
+def test_a_file_that_crashes_every_worker_is_given_up_on(frontend, upload, monkeypatch):
+    workers, crashes = frontend.front.app.state.gateway.ocr.workers, itertools.count()
+    run = workers.run
+
+    async def crash(function, *arguments):
+        if function.__name__ == "render":
+            next(crashes)
+            raise WorkerError("it crashed the renderer")
+        return await run(function, *arguments)
+
+    monkeypatch.setattr(workers, "run", crash)
+    reply = upload(document(30))
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "invalid_document")
+    assert next(crashes) <= service.MAX_WORKER_FAILURES + 8
+
+
+def test_a_client_that_leaves_frees_all_its_work(frontend, upload, script, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    width = min(frontend.front.app.state.gateway.ocr.width, 28)
+    script.answers = dict.fromkeys(range(2, 30), STALL)
+    request = frontend.http.build_request("POST", "/v1/ocr", files={"file": document(30)})
+    head = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
+    with socket.create_connection(("127.0.0.1", frontend.port)) as connection:
+        connection.sendall(f"POST /v1/ocr HTTP/1.1\r\n{head}\r\n".encode() + request.read())
+        until(lambda: len(script.asked) == 2 + width)
+        assert len(list(tmp_path.iterdir())) == 1
+    until(lambda: not frontend.core.running and not frontend.front.guards.admission.in_flight)
+    assert (len(script.asked), script.most_at_once) == (2 + width, width)
+    assert not list(tmp_path.iterdir())
+    script.answers = {}
+    assert len(outcomes(upload(document(8)))) == 8
+
+
+ONE = {"document_url": uri(document(1))}
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "param", "words"),
+    [
+        ({"document": None}, 400, "document", "document"),
+        ({"document": {"type": "image_url", **ONE}}, 400, "document", "as its type says"),
+        ({"document": {"type": "file", "file_id": "x"}}, 400, "document.file_id", "data: URI"),
+        ({"document": {"document_url": "scan.pdf"}}, 400, "document.document_url", "data:"),
+        ({"document": {"document_url": "data:;base64,*"}}, 400, "document.document_url", "base64"),
+        ({"document": {"document_url": uri(document(2)[:600])}}, 400, "document", "cut off"),
+        ({"document": {"document_url": uri(document(31))}}, 400, "pages", "document_pages"),
+        ({"document": {"document_url": uri(bytes(100_001))}}, 413, "document.document_url", "100,"),
+        ({"model": "gpt-4o"}, 404, "model", "reader"),
+        ({"pages": [1]}, 400, "pages", "from 0 to 0"),
+        ({"pages": "0-999999999"}, 400, "pages", "from 0 to 0"),
+        *(({"pages": p}, 400, "pages", "pages") for p in ([-1], [True], [], "2-1", "x", 1, {})),
+        ({"image_mode": "huge"}, 400, "image_mode", "tiny, small, base, large, gundam"),
+        ({"image_limit": -1}, 400, "image_limit", "0"),
+        ({"include_blocks": "yes"}, 400, "include_blocks", "boolean"),
+        ({"table_format": "csv"}, 400, "table_format", "'markdown' or 'html'"),
+        ({"temperature": 1}, 400, "temperature", "not permitted"),
+        ({"document_annotation_prompt": "x"}, 400, "document_annotation_prompt", "not supported"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_request_is_refused_before_the_engine(frontend, script, fields, status, param, words):
+    reply = frontend.http.post("/v1/ocr", json={"model": None, "document": ONE} | fields)
+    error = reply.json()["error"]
+    assert (reply.status_code, error["param"], script.asked) == (status, param, [])
+    assert words in error["message"]
+
+
+def test_a_long_document_can_be_read_in_parts(upload):
+    assert outcomes(upload(document(31), pages="30")) == [("stop", "Page 30")]
+
+
+def test_the_sdk_shows_the_cause_of_a_refusal(sdk):
+    with pytest.raises(SDKError, match="encrypted; save a copy without the password"):
+        sdk(files.encrypted(files.card(), b"secret"))
+
+
+def test_a_bad_upload_is_told_how_to_upload(frontend, upload):
+    multipart = {"content-type": "multipart/form-data"}
+    for options in (
+        {"content": document(1)},
+        {"files": {"document": document(1)}},
+        {"files": {"file": (None, "scan.pdf")}},
+        {"files": [("file", document(1)), ("file", document(1))]},
+        {"content": document(1), "headers": multipart},
+    ):
+        reply = frontend.http.post("/v1/ocr", **options)
+        assert reply.status_code == 400
+        assert "curl -F file=@scan.pdf" in reply.text
+    assert upload(document(1), image_mode=["tiny", "base"]).status_code == 400
+    for limit in ("document_bytes", "body_bytes"):
+        assert upload(document(1).ljust(LIMITS[limit] + 1)).status_code == 413
+    assert httpx.post(f"{frontend.url}/v1/ocr", trust_env=False).status_code == 401
+
+
+def test_the_route_is_documented(frontend):
+    operation = frontend.http.get("/openapi.json").json()["paths"]["/v1/ocr"]["post"]
+    bodies = operation["requestBody"]["content"]
+    assert "document" in bodies["application/json"]["schema"]["properties"]
+    assert "file" in bodies["multipart/form-data"]["schema"]["properties"]
