@@ -83,11 +83,14 @@ class Checkpoint:
         if path := self.tokenizer_files.path("chat_template.jinja"):
             return _read(path)
         template = self._tokenizer_json("chat_template.json").get("chat_template")
-        template = template or self._tokenizer_config.get("chat_template")
-        if isinstance(template, list):
-            named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-            template = named.get("default")
-        return template if isinstance(template, str) and template else None
+        return _named(template or self._tokenizer_config.get("chat_template"), "default")
+
+    @cached_property
+    def tool_template(self) -> str | None:
+        """A second template, which the engine takes for requests with tools."""
+        if path := self.tokenizer_files.path("additional_chat_templates/tool_use.jinja"):
+            return _read(path)
+        return _named(self._tokenizer_config.get("chat_template"), "tool_use")
 
     def token_id(self, text: str) -> int | None:
         """The id of the one token that is spelt `text`."""
@@ -131,6 +134,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise RecipeError(f"{path} must hold a JSON object. Mend the file or download it again.")
     return data
+
+
+def _named(templates: Any, name: str) -> str | None:
+    listed = (
+        templates if isinstance(templates, list) else [{"name": "default", "template": templates}]
+    )
+    found = {t.get("name"): t.get("template") for t in listed if isinstance(t, dict)}.get(name)
+    return found if isinstance(found, str) and found else None
 
 
 def _read(path: Path) -> str:

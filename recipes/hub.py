@@ -28,6 +28,7 @@ class Hub:
         self.absent: set[str] = set()
         self.listing: list[str] | None = None
         self.fault: Exception | None = None  # Once the hub has failed, it is not asked again.
+        self.warned = False
 
     def refresh(self) -> None:
         """Moves a cached branch to its newest commit, as the engine is about to."""
@@ -108,11 +109,10 @@ class Hub:
         downloaded = any(any(snapshot.glob(pattern)) for pattern in WEIGHTS)
         if not (downloaded or (constants.is_offline_mode() and snapshot.is_dir())):
             raise self._error(what)
-        self.absent.add(what)
-        logger.warning(
-            "Cannot ask the hub for %s of %s (%s). Taking the copy in %s to be complete.",
-            *(what, self.repo, self._reason(), snapshot),
-        )
+        if not self.warned:
+            self.warned = True
+            message = "Cannot ask the hub about %s (%s). Taking the copy in %s to be complete."
+            logger.warning(message, self.repo, self._reason(), snapshot)
 
     def _reason(self) -> str:
         from huggingface_hub import constants, errors

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from galley.recipes.document import Document, Key
 from galley.recipes.errors import RecipeError
-from galley.recipes.mistakes import dotted, explain
+from galley.recipes.mistakes import dotted, explain, misplaced
 from galley.recipes.schema import Settings
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -59,10 +59,13 @@ def settings(layers: Sequence[Layer]) -> Settings:
     for layer in layers:
         merged = _merged(merged, layer.data, ())
     try:
-        return Settings.model_validate(merged)
+        spec = Settings.model_validate(merged)
     except ValidationError as error:
         key, message = explain(error, Settings)
         raise blame(layers, key).error(key, message) from None
+    for key, message in misplaced(spec):
+        raise blame(layers, key).error(key, message)
+    return spec
 
 
 def speaker(layers: Sequence[Layer], key: Key) -> Layer | None:

@@ -19,6 +19,15 @@ EXPECTED = {
     "bool_type": "should be true or false",
     "string_type": "should be text; put it in quotes",
 }
+# Flags that go into choosing and resolving the recipe, with the key that does their job.
+READ_EARLIER = {
+    "chat_template": "template",
+    "default_chat_template_kwargs": "template_kwargs",
+    "generation_config": "defaults",
+    "override_generation_config": "defaults",
+    "reasoning_parser": "reasoning_parser",
+    "tool_call_parser": "tool_parser",
+} | dict.fromkeys(("download_dir", "hf_config_path", "hf_token", "model", "revision", "tokenizer"))
 
 
 def explain(error: ValidationError, model: type[BaseModel]) -> tuple[Key, str]:
@@ -38,6 +47,18 @@ def explain(error: ValidationError, model: type[BaseModel]) -> tuple[Key, str]:
     return key, f"`{name}` {expected}, but is {found}."
 
 
+def misplaced(spec: Settings) -> Iterator[tuple[Key, str]]:
+    """Keys that the schema leaves free, but that could not do what they say."""
+    for name in spec.engine or ():
+        if name in READ_EARLIER:
+            own = READ_EARLIER[name]
+            advice = f"Use `{own}:` at the top level" if own else "Give it on the command line"
+            yield ("engine", name), f"`{name}` would come too late under `engine:`. {advice}."
+    for name in spec.environment or ():
+        if not (name.isascii() and name.isidentifier()):
+            yield ("environment", name), f"{shown(name)} is not a variable's name."
+
+
 def dotted(key: Key) -> str:
     return ".".join(part for part in key if isinstance(part, str))
 
@@ -49,7 +70,7 @@ def _hint(key: Key, model: type[BaseModel]) -> str:
         paths += _paths(Header)
     siblings = [path[-1] for path in paths if path[:-1] == key[:-1]]
     elsewhere = [path for path in paths if path[-1] == word and path[:-1] != key[:-1]]
-    if elsewhere and word not in siblings:
+    if elsewhere and word not in siblings and f"{word}s" not in siblings:
         parent = dotted(elsewhere[0][:-1])
         return f"It belongs under `{parent}:`." if parent else "It belongs at the top level."
     if guess := closest(word, siblings):

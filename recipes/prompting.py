@@ -69,8 +69,9 @@ def choose(
             parser = TAUGHT_PARSER
             entries["tool_parser"] = Entry(parser, "Galley: the recipe names no tool format")
         # A recipe that names this parser vouches for any template that reads `tools` at all.
-        vouched = spec.tool_parser is not None and "tools" in templates.variables(text)
-        if parser == TAUGHT_PARSER and not vouched and not templates.writes_hermes_calls(text):
+        for_tools = template or checkpoint.tool_template or text
+        vouched = spec.tool_parser is not None and "tools" in templates.variables(for_tools)
+        if parser == TAUGHT_PARSER and not (vouched or templates.writes_hermes_calls(for_tools)):
             tool_template = templates.with_tools(text)
             why = "Galley: the template has no tool format that is known"
             entries["tool_template"] = Entry("the template, taught Hermes-style calls", why)

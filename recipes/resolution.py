@@ -17,7 +17,13 @@ from galley.recipes.sampling import Entry, from_generation_config
 from galley.recipes.schema import Sampling
 
 OFF = "none"
-RETRY_FIELDS = (*Sampling.model_fields, "seed", "vllm_xargs", "mm_processor_kwargs")
+RETRY_FIELDS = (
+    *Sampling.model_fields,
+    "seed",
+    "repetition_detection",
+    "vllm_xargs",
+    "mm_processor_kwargs",
+)
 
 
 def resolve(

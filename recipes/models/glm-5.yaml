@@ -6,6 +6,20 @@ sources:
   other: github.com/vllm-project/recipes, GLM-5 and GLM-5.1
 
 variants:
+  - name: glm-5.2
+    when:
+      template_has: [<arg_key>]
+      template_reads: [enable_thinking]
+      config: {max_position_embeddings: 1048576}
+    tool_parser: glm47
+    reasoning_parser: glm45
+    thinking: {switches: [enable_thinking], default: true}
+    defaults: {temperature: 1.0}
+    mtp: {tokens: 5}
+    sources:
+      defaults: github.com/vllm-project/recipes, GLM-5.2
+      other: github.com/vllm-project/recipes, GLM-5.2
+
   - name: glm-5-chat  # And 5.1.
     when: {template_has: [<arg_key>], template_reads: [enable_thinking]}
     engine: {chat_template_content_format: string}

@@ -6,7 +6,15 @@ repetition: {min_pattern_size: 64, max_pattern_size: 256, min_count: 8}
 ocr:
   prompt: "Text Recognition:"
   format: markdown
+  dpi: 200
+  retry:
+    temperature: 0.3
+    top_k: 0
+    seed: 0
+    # More patient, for a page that really repeats itself, such as a blank ledger.
+    repetition_detection: {min_pattern_size: 64, max_pattern_size: 256, min_count: 24}
 sources:
   mtp: github.com/vllm-project/recipes, GLM-OCR
   repetition: Galley's choice, not tuned on real pages
+  ocr.retry: Galley's choice, not tuned on real pages
   other: github.com/zai-org/GLM-OCR, its README and glmocr/config.yaml

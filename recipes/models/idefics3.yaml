@@ -9,7 +9,12 @@ variants:
     ocr:
       prompt: Convert this page to docling.
       format: doctags
-      retry: {temperature: 0.3, seed: 0, repetition_penalty: 1.05}
+      retry:
+        temperature: 0.3
+        seed: 0
+        repetition_penalty: 1.05
+        # More patient, for a page that really repeats itself, such as a blank ledger.
+        repetition_detection: {min_pattern_size: 64, max_pattern_size: 256, min_count: 24}
     sources:
       repetition: Galley's choice, not tuned on real pages
       ocr.retry: Galley's choice, not tuned on real pages
