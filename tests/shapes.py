@@ -2,8 +2,9 @@
 
     python -m tests.shapes FOLDER [SHAPE ...]
 
-The three OCR shapes have the published decoder's size. The rest keep what selects vLLM's code path
-(head sizes, latent rank, the sparse indexer) and shrink everything else.
+The three OCR shapes have the published decoder's size, and llama-1b that of Llama 3.2 1B. The rest
+keep what selects vLLM's code path (head sizes, latent rank, the sparse indexer) and shrink
+everything else.
 """
 
 import argparse
@@ -118,6 +119,14 @@ SHAPES: dict[str, Config] = {
     "llama": {
         **_decoder("LlamaForCausalLM", "llama", width=1024, heads=8),
         "num_key_value_heads": 2,
+    },
+    "llama-1b": {
+        **_decoder("LlamaForCausalLM", "llama", width=2048, heads=32),
+        "num_key_value_heads": 8,
+        "num_hidden_layers": 16,
+        "intermediate_size": 8192,
+        "vocab_size": 128_256,
+        "tie_word_embeddings": True,
     },
     "deepseek-v3": _latent_moe(
         "DeepseekV3ForCausalLM", "deepseek_v3", heads=16, dims=(128, 64, 128)
