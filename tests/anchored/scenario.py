@@ -49,6 +49,7 @@ def check(server, model, load, tolerance):
         prompt=prompts,
         max_tokens=load.tokens,
         temperature=1,
+        seed=0,
         logprobs=0,
         extra_body={"ignore_eos": True, "return_token_ids": True},
     )

@@ -121,12 +121,13 @@ def test_a_sliding_window_that_is_switched_off_is_no_obstacle(plan, tmp_path):
     assert config.cache_config.sliding_window is None
 
 
-def test_float32_and_context_parallelism_are_refused_on_a_gpu(plan, monkeypatch):
+def test_what_only_a_gpu_has_is_refused_there(plan, monkeypatch):
     launch, config = plan(*ON)
     config.model_config.dtype = torch.float32
     config.parallel_config.decode_context_parallel_size = 2
+    config.parallel_config.enable_dbo = True
     monkeypatch.setattr(current_platform, "is_cuda", lambda: True)
-    with pytest.raises(StartupError, match=r"not float32; .* context parallelism"):
+    with pytest.raises(StartupError, match=r"not float32; .* context parallelism; .* micro-b"):
         anchored.check(launch, config)
 
 

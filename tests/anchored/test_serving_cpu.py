@@ -15,8 +15,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="float32 needs
 @pytest.fixture(scope="module")
 def server(logs):
     flags = ("--dtype", "float32", "--enforce-eager", *scenario.FLAGS)
-    env = {"TORCH_COMPILE_DISABLE": "1"}  # vLLM would compile its count of log-probability ranks
-    with serve(SMOLLM, *flags, env=env, log=logs / "anchored.log") as running:
+    with serve(SMOLLM, *flags, log=logs / "anchored.log") as running:
         yield running
 
 

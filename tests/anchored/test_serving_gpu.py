@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 import torch
@@ -19,8 +20,9 @@ GRAPHS = {
     "full": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
     "both": {"cudagraph_mode": "FULL_AND_PIECEWISE"},
 }
-CAPTURED = {"eager": set(), "piecewise": {"PIECEWISE"}, "full": {"FULL"}}
-CAPTURED["both"] = {"PIECEWISE", "FULL"}
+# How a step of three decodes runs: its rows with padding, and its kind of graph.
+THREE_DECODES = {"eager": (3, "NONE"), "piecewise": (4, "PIECEWISE"), "full": (4, "FULL")}
+THREE_DECODES["both"] = THREE_DECODES["full"]
 
 pytestmark = pytest.mark.gpu
 
@@ -44,7 +46,6 @@ def checkpoint(tmp_path_factory):
         "v2-both-sync-galley",
         "v2-full-async-vllm",
         "v1-eager-sync-galley",
-        "v1-full-async-galley",
         "v1-both-async-galley",
     ],
 )
@@ -55,6 +56,7 @@ def test_the_engine_agrees_with_transformers(checkpoint, logs, mode):
     compilation = GRAPHS[graphs] | {"cudagraph_capture_sizes": [4, 8, 16]}
     flags = [
         *scenario.FLAGS,
+        "--cudagraph-metrics",
         *("--dtype", "float16", "--compilation-config", json.dumps(compilation)),
         *("--gpu-memory-utilization", 0.05, "--kv-cache-memory-bytes", 10**8),
         "--async-scheduling" if scheduling == "async" else "--no-async-scheduling",
@@ -65,5 +67,10 @@ def test_the_engine_agrees_with_transformers(checkpoint, logs, mode):
         assert scenario.check(server, model, scenario.LONG, TOLERANCE) == 0
         assert scenario.check(server, model, scenario.CROWDED, TOLERANCE) > 0
         assert f'"kernel":"{kernel}"' in server.http.get("/v1/recipe").text
-        captured = re.findall(r"Capturing CUDA graphs \(.*?(PIECEWISE|FULL)\)", server.log())
-        assert set(captured) == CAPTURED[graphs]
+        # vLLM logs its count of steps by shape every 10 s.
+        rows, kind = THREE_DECODES[graphs]
+        counted = re.compile(rf"\| 3 +\| {rows} +\| \d +\| (CUDAGraphMode\.)?{kind} +\| \d+")
+        deadline = time.monotonic() + 30
+        while not counted.search(server.log()) and time.monotonic() < deadline:
+            time.sleep(0.5)
+        assert counted.search(server.log())

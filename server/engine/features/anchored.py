@@ -153,6 +153,8 @@ def _in_engine(vllm_config: Any) -> Iterator[str]:
         "context parallelism": (
             parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
         ),
+        # vLLM leaves the anchors behind when it splits a batch.
+        "micro-batches (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
     }
     yield from (f"it does not run together with {what}" for what, on in conflicts.items() if on)
