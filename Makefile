@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(ENGINE)
 
-.PHONY: install serve lint test test-full
+.PHONY: install serve lint tools test test-full
 
 install: $(INSTALLED)
 
@@ -17,10 +17,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# The programs that check the Dockerfile and the chart.
+tools:
+	.ci/tools
+
+test: lint tools
 	$(BIN)/pytest -m "not full" $(ARGS)
 
-test-full: lint
+test-full: lint tools
 	$(BIN)/pytest $(ARGS)
 
 # The two engines share a package name, so a change of engine starts from a new environment.

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import json
 import os
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -107,6 +108,25 @@ def parse(words: list[str], ours: argparse.ArgumentParser) -> tuple[Any, frozens
     args.enable_auto_tool_choice = bool(args.tool_call_parser)
     validate_parsed_serve_args(args)
     return args, frozenset(parser.given)
+
+
+def convert(name: str, value: Any) -> Any:
+    """A recipe's value for a flag, read as if it had been typed."""
+    parser = make_arg_parser(_Parser())
+    flag = name.replace("_", "-")
+    if value is parser.get_default(name):
+        return value
+    if isinstance(value, bool):
+        words = [f"--{flag}" if value else f"--no-{flag}"]
+    else:
+        items = value if isinstance(value, list) else [value]
+        words = [f"--{flag}", *(x if isinstance(x, str) else json.dumps(x) for x in items)]
+    args = parser.parse_args(words)
+    if args.model_tag is not None:  # a word that the flag did not take
+        raise StartupError(
+            f"--{flag} does not take {value!r}. A switch is true or false, unquoted."
+        )
+    return getattr(args, name)
 
 
 def show_help(topic: str) -> None:

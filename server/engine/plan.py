@@ -127,7 +127,10 @@ def _apply_recipe(launch: Launch) -> None:
             # vLLM refuses to have this one said twice.
             launch.decisions[f"engine.{name}"] = (getattr(args.kernel_config, name), "flag")
         else:
-            setattr(args, name, value)
+            try:
+                setattr(args, name, arguments.convert(name, value))
+            except StartupError as error:
+                raise recipe.error(f"engine.{name}", str(error)) from None
     for name, value in recipe.environment.items():
         launch.environment(name, value, recipe.origin(f"environment.{name}"))
 

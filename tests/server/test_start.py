@@ -1,6 +1,10 @@
 """Flags of `vllm serve`, and starts that fail before any weights load."""
 
+import json
+from pathlib import Path
+
 import pytest
+import yaml
 
 from galley.server.engine.failures import explain
 from tests.scripted import scripted
@@ -53,10 +57,40 @@ def test_a_folder_that_is_no_checkpoint(tmp_path):
     assert "config.json" in failure(tmp_path)
 
 
-def test_a_recipes_unknown_engine_flag_gets_its_line(model, tmp_path):
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("max_model_length: 9", "max_model_len?"),
+        ("dtype: bf16", "bfloat16"),
+        ("trust_remote_code: 'no'", "true or false"),
+    ],
+)
+def test_a_recipes_bad_engine_flag_gets_its_line(model, tmp_path, line, said):
     recipe = tmp_path / "ours.yaml"
-    recipe.write_text("engine:\n  max_num_seqs: 4\n  max_model_length: 9\n")
+    recipe.write_text(f"engine:\n  max_num_seqs: 4\n  {line}\n")
     paragraph = failure(model, "--recipe", recipe)
 
     assert "line 3" in paragraph
-    assert "max_model_len?" in paragraph
+    assert said in paragraph
+
+
+def test_a_recipes_engine_values_are_read_as_flags_are(model, tmp_path):
+    recipe = tmp_path / "ours.yaml"
+    recipe.write_text("engine: {max_model_len: 2k, structured_outputs_config: {backend: xgrammar}}")
+    with scripted(model, "--recipe", recipe) as server:
+        config = server.backend.engine.vllm_config
+
+        assert config.model_config.max_model_len == 2000
+        assert config.structured_outputs_config.backend == "xgrammar"
+
+
+def test_every_built_in_recipes_engine_values_are_flags():
+    from galley.server.engine.arguments import convert
+
+    files = [yaml.safe_load(path.read_text()) for path in Path("recipes/models").glob("*.yaml")]
+    parts = [part for file in files for part in (file, *file.get("variants", ()))]
+    values = {json.dumps(pair) for part in parts for pair in (part.get("engine") or {}).items()}
+
+    assert values
+    for name, value in map(json.loads, values):
+        assert value is None or convert(name, value) is not None
