@@ -30,7 +30,9 @@ from tests.ocr_engine import chat, checkpoint
 # What vLLM's guide to this model asks for, and what its encoder needs in order to start.
 STOCK_FLAGS = ("--no-enable-prefix-caching", "--mm-processor-cache-gb", "0")
 STOCK_ENV = {"TRITON_ALLOW_NON_CONSTEXPR_GLOBALS": "1"}
-SERVERS = ("galley", "vllm", "vllm --api-server-count 8 -cc.cudagraph_mm_encoder=true")
+# Encoder graphs of 2,400 tile tokens hold four A4 pages with no padding.
+GRAPHS = "-cc.cudagraph_mm_encoder=true -cc.encoder_cudagraph_token_budgets=[2400]"
+SERVERS = ("galley", f"vllm --api-server-count 8 {GRAPHS}", "vllm")
 # DeepSeek-OCR's cache for one token, and more tokens than an A4 page's prompt has.
 CACHE_BYTES, PROMPT_TOKENS = 12 * 2 * 1280 * 2, 960
 # Connections that open in one instant would all be accepted by one of several API processes.

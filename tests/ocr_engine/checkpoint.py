@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from vllm.utils.torch_utils import set_default_torch_num_threads
 
 from tests import shapes
 
@@ -29,9 +30,11 @@ def write(shape, folder, **changes):
     config["auto_map"] = {"AutoConfig": "modeling_deepseekocr.DeepseekOCRConfig"}
     (folder / "config.json").write_text(json.dumps(config["language_config"] | config, indent=2))
     ring = torch.randn(RING, generator=torch.Generator().manual_seed(0)).bfloat16()
-    for number, shard in enumerate(_shards(config)):
-        tensors = {name: _draw(ring, name, size) for name, size in shard.items()}
-        save_file(tensors, folder / f"model-{number}.safetensors")
+    # On a busy machine, threads that wait for each other make this ten times slower.
+    with set_default_torch_num_threads(1):
+        for number, shard in enumerate(_shards(config)):
+            tensors = {name: _draw(ring, name, size) for name, size in shard.items()}
+            save_file(tensors, folder / f"model-{number}.safetensors")
     return folder
 
 

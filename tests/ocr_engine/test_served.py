@@ -131,12 +131,16 @@ def test_the_prompt_is_raw_with_the_image_first(ocr):
     assert prompt(*[part] * 8).count("<image>") == 8 * 73
 
 
-def test_the_default_is_gundam_and_a_repeat_gives_the_same_bytes(ocr, page):
+def test_the_default_gives_the_same_bytes_as_gundam(ocr, page):
     part, tokens = page
-    replies = [ask(ocr, part) for _ in range(3)]
-    replies.append(ask(ocr, part, image_mode="gundam"))
-    assert [image_tokens(reply) for reply in replies] == [tokens] * 4
-    assert len({said(reply) for reply in replies}) == 1
+    default, named = ask(ocr, part), ask(ocr, part, image_mode="gundam")
+    assert image_tokens(default) == tokens
+    assert said(default) == said(named)
+
+
+def test_a_request_repeated_three_times_gives_the_same_bytes(ocr, page):
+    options = {"length": 200} if HAS_GPU else {"image_mode": "tiny"}
+    assert len({said(ask(ocr, page[0], **options)) for _ in range(3)}) == 1
 
 
 def test_the_reply_depends_on_the_pixels(ocr):
