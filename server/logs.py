@@ -64,7 +64,7 @@ def _is_not_a_refusal(record: logging.LogRecord) -> bool:
 
 def _adopt_library_loggers() -> None:
     """These print to stderr by themselves, once they have been imported."""
-    for name in ("transformers", "huggingface_hub"):
+    for name in ("transformers", "huggingface_hub", "torch"):
         logger = logging.getLogger(name)
         logger.handlers.clear()
         logger.propagate = True

@@ -7,18 +7,21 @@ import contextlib
 import importlib
 import json
 import os
+import random
 import resource
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from string import ascii_lowercase
 from typing import Any
 from unittest.mock import MagicMock
 
 # A quarter of the usual stack, so that what passes here has room in vLLM's threads.
 STACK_BYTES = 2 << 20
 MEMORY_BYTES = 2 << 30
+WORDS = 1024
 
 
 def import_xgrammar() -> Any:
@@ -55,10 +58,18 @@ def readings(xgrammar: Any, kind: str, spec: Any) -> Iterator[tuple[Any, ...]]:
         yield grammar.from_structural_tag, spec
 
 
-def trial(xgrammar: Any, line: bytes) -> None:
-    # One token a byte: the grammar's own cost, whatever the model's vocabulary.
-    vocabulary = [bytes([byte]) for byte in range(256)] + [b"</s>"]
-    tokenizer = xgrammar.TokenizerInfo(vocabulary, stop_token_ids=[256])
+def small_tokenizer(xgrammar: Any) -> Any:
+    """Bytes and made-up words. Some grammars cost little but for each token that they must try."""
+    choose = random.Random(0)
+    words = (
+        choose.choice(("", " ")) + "".join(choose.choices(ascii_lowercase, k=choose.randint(2, 9)))
+        for _ in range(WORDS)
+    )
+    vocabulary = [b"</s>", *(bytes([byte]) for byte in range(256)), *map(str.encode, words)]
+    return xgrammar.TokenizerInfo(vocabulary, stop_token_ids=[0])
+
+
+def trial(xgrammar: Any, tokenizer: Any, line: bytes) -> None:
     compiler = xgrammar.GrammarCompiler(tokenizer, max_threads=1, cache_enabled=False)
     with contextlib.suppress(Exception):
         for read, *arguments in readings(xgrammar, *json.loads(line)):
@@ -69,7 +80,7 @@ def trial(xgrammar: Any, line: bytes) -> None:
                     os._exit(1)
 
 
-def verdict(xgrammar: Any, line: bytes, seconds: float) -> bytes:
+def verdict(xgrammar: Any, tokenizer: Any, line: bytes, seconds: float) -> bytes:
     if (child := os.fork()) == 0:
         status = 1
         try:
@@ -83,7 +94,7 @@ def verdict(xgrammar: Any, line: bytes, seconds: float) -> bytes:
             signal.setitimer(signal.ITIMER_PROF, seconds)
             threading.stack_size(STACK_BYTES)
             with ThreadPoolExecutor(1) as thread:
-                thread.submit(trial, xgrammar, line).result()
+                thread.submit(trial, xgrammar, tokenizer, line).result()
             status = 0
         finally:
             os._exit(status)
@@ -95,9 +106,10 @@ def main() -> None:
     # numpy would start a thread a core, and their buffers would count against MEMORY_BYTES.
     os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
     xgrammar = import_xgrammar()
+    tokenizer = small_tokenizer(xgrammar)
     with contextlib.suppress(BrokenPipeError):
         for line in sys.stdin.buffer:
-            os.write(1, verdict(xgrammar, line, float(sys.argv[1])) + b"\n")
+            os.write(1, verdict(xgrammar, tokenizer, line, float(sys.argv[1])) + b"\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Output grammars are tried, by the real xgrammar, in a process that may die."""
 
 import asyncio
+import contextlib
 import json
 from types import SimpleNamespace
 
@@ -56,6 +57,14 @@ def test_a_slow_schema_is_refused_and_remembered(grammars, monkeypatch):
     monkeypatch.setattr(grammars, "_try", None)
     with refusal("limit_schema_seconds"):
         check(grammars, json=SLOW_SCHEMA)
+
+
+def test_a_grammar_that_is_slow_only_for_a_large_vocabulary():
+    """Against single bytes it compiles within the limit."""
+    grammars = Grammars(Limits(schema_seconds=0.3))
+    pattern = "".join(f"[^{chr(0x100 + n)}]{{1,60}}" for n in range(24))
+    with contextlib.closing(grammars), refusal("limit_schema_seconds"):
+        check(grammars, regex=pattern)
 
 
 def test_a_killed_process_is_replaced(grammars):

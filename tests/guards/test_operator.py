@@ -118,7 +118,8 @@ def test_traces_and_logs_name_the_request_even_the_last_before_a_stop(server):
     ] * 4
     assert "chatcmpl-mine" in {item.value.string_value for item in spans[0].attributes}
 
-    assert not [line for line in server.log().splitlines() if not line.startswith("{")]
-    records = [json.loads(line) for line in server.log().splitlines()]
+    lines = [line for line in server.log().splitlines() if not line.startswith("[W")]  # C++
+    assert not [line for line in lines if not line.startswith("{")]
+    records = list(map(json.loads, lines))
     assert sum(record.get("request_id") == "mine" for record in records) == 4
     assert len({record["pid"] for record in records}) > 1

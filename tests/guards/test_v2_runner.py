@@ -1,6 +1,7 @@
 """The limits on vLLM's V2 runner, whose fixed tables a CPU never meets."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -17,20 +18,20 @@ V2 = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
 
 
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    model = shapes.write("llama", tmp_path_factory.mktemp("llama"))
-    with (
-        serve(model, *FLAGS, env=V2, wait=False) as ours,
-        stock(model, *FLAGS, env=V2, wait=False) as theirs,
-    ):
-        ours.wait_ready()
-        yield ours, theirs
+def model(tmp_path_factory):
+    return shapes.write("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serve(model, *FLAGS, env=V2) as server:
+        yield server
 
 
 @pytest.fixture
-def galley(servers):
-    yield servers[0]
-    assert complete(servers[0], {}).status_code == 200, servers[0].log()[-6000:]
+def galley(server):
+    yield server
+    assert complete(server, {}).status_code == 200, server.log()[-6000:]
 
 
 @pytest.mark.parametrize("name", SERVED)
@@ -57,12 +58,22 @@ def test_odd_values(galley):
     assert {200, 400} <= statuses
 
 
-def test_the_tables_are_as_small_as_we_think(servers):
+def test_grammars_of_two_backends_share_a_batch(galley):
+    def number(factor):
+        schema = {"type": "integer", "minimum": 100, "maximum": 999}
+        schema |= {"multipleOf": factor} if factor else {"minimum": 999}
+        reply = complete(galley, {"structured_outputs": {"json": schema}, "max_tokens": 8})
+        return int(reply.json()["choices"][0]["text"])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(number, [None, 617, 701] * 8)) == [999, 617, 701] * 8
+
+
+def test_the_tables_are_as_small_as_we_think(model):
     """Stock vLLM serves a full table, and its engine ends at one entry more."""
-    theirs = servers[1]
-    theirs.wait_ready()
-    assert complete(theirs, SERVED["full logit bias"]).status_code == 200
-    with contextlib.suppress(httpx.TransportError):
-        assert complete(theirs, REFUSED["logit bias"][0]).status_code == 500
-    theirs.process.wait(60)
-    assert "Too many logit bias tokens" in theirs.log()
+    with stock(model, *FLAGS, env=V2) as theirs:
+        assert complete(theirs, SERVED["full logit bias"]).status_code == 200
+        with contextlib.suppress(httpx.TransportError):
+            assert complete(theirs, REFUSED["logit bias"][0]).status_code == 500
+        theirs.process.wait(60)
+        assert "Too many logit bias tokens" in theirs.log()

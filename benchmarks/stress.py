@@ -1,0 +1,232 @@
+"""Galley and stock vLLM under overload, dropped clients, SIGTERM and engine failures.
+
+    python -m benchmarks.stress [--only SCENARIO ...]
+
+The model is a one-layer Llama with random weights, so that the frontend is what is stressed.
+Stock vLLM gets the flags that bring it closest: the same queue, and time to drain.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import functools
+import itertools
+import resource
+import signal
+import statistics
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import uvloop
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.rough_client import Exchange, probe, probing
+from galley.server.guards.limits import Limits
+from tests.guards import tiny
+from tests.serving import Server, serve, stock
+
+Rows = dict[str, str]
+
+STALL_SECONDS = 10
+PATIENCE_SECONDS = 30
+SERVERS = {
+    "galley": (serve, ("--stall-timeout", STALL_SECONDS), "/health/live"),
+    "stock": (
+        stock,
+        ("--max-num-queued-reqs", Limits().queue, "--shutdown-timeout", 60),
+        "/health",
+    ),
+}
+_numbers = itertools.count()
+
+
+def chat(tokens: int, *, stream: bool = False) -> dict[str, Any]:
+    messages = [{"role": "user", "content": f"{next(_numbers)} is my number. Tell me a story."}]
+    body = {"model": "tiny", "messages": messages, "max_tokens": tokens, "ignore_eos": True}
+    return body | ({"stream": True, "stream_options": {"include_usage": True}} if stream else {})
+
+
+async def until(condition: Callable[[], bool]) -> float | None:
+    """The seconds that it took, or None."""
+    started = time.perf_counter()
+    while not await asyncio.to_thread(condition):
+        if time.perf_counter() - started > PATIENCE_SECONDS:
+            return None
+        await asyncio.sleep(0.02)
+    return time.perf_counter() - started
+
+
+def after(seconds: float | None) -> str:
+    return f"not in {PATIENCE_SECONDS} s" if seconds is None else f"{seconds:.2f} s"
+
+
+def work(server: Server) -> float:
+    lines = server.http.get("/metrics").text.splitlines()
+    gauges = ("vllm:num_requests_running{", "vllm:num_requests_waiting{")
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(gauges))
+
+
+async def under_way(server: Server, bodies: list[Any]) -> list[asyncio.Task[Exchange]]:
+    tasks = [asyncio.create_task(Exchange().run(server.port, body)) for body in bodies]
+    if await until(lambda: work(server) == len(bodies)) is None:
+        raise RuntimeError("the engine never held all of the requests at once")
+    return tasks
+
+
+async def burst(server: Server, live: str, count: int) -> Rows:
+    with probing(server.port, live) as probes:
+        done = await asyncio.gather(*(Exchange().run(server.port, chat(16)) for _ in range(count)))
+    answered = sum(one.has_tokens(16) for one in done)
+    refusals = [one.seconds for one in done if one.status in (429, 503)]
+    lost = count - answered - len(refusals)
+    name = f"Burst of {count:,}"
+    rows = {
+        f"{name}: answered, refused, lost": f"{answered:,}, {len(refusals):,}, {lost:,}",
+        f"{name}: last answer": after(max(one.seconds for one in done)),
+        f"{name}: liveness, median and slowest": (
+            f"{statistics.median(probes) * 1e3:,.0f} ms, {max(probes) * 1e3:,.0f} ms"
+        ),
+    }
+    return rows | ({f"{name}: slowest refusal": after(max(refusals))} if refusals else {})
+
+
+async def dropped(server: Server, live: str) -> Rows:
+    rows = {}
+    for name, stream in (("streams", True), ("unstreamed requests", False)):
+        for task in await under_way(server, [chat(1900, stream=stream) for _ in range(200)]):
+            task.cancel()
+        idle = await until(lambda: not work(server))
+        tokens = server.metric("vllm:generation_tokens_total")
+        await asyncio.sleep(1)
+        tokens = server.metric("vllm:generation_tokens_total") - tokens
+        rows[f"200 dropped {name}: engine idle, tokens since"] = f"{after(idle)}, {tokens:.0f}"
+    return rows
+
+
+async def memory(server: Server, live: str) -> Rows:
+    """Of ten requests, four are streamed, one is refused and one is dropped."""
+
+    async def client(numbers: Any) -> None:
+        for number in numbers:
+            kind, exchange = number % 10, Exchange()
+            if kind == 0:
+                task = asyncio.create_task(exchange.run(server.port, chat(1900, stream=True)))
+                await asyncio.wait_for(exchange.begun.wait(), PATIENCE_SECONDS)
+                task.cancel()
+                continue
+            await exchange.run(server.port, chat(-1 if kind == 1 else 2, stream=kind > 5))
+            if exchange.status != (400 if kind == 1 else 200):
+                raise RuntimeError(f"unexpected reply: {exchange.reply!r}")
+
+    sizes = []
+    for count in (2000, *[5000] * 4):
+        numbers = iter(range(count))
+        await asyncio.gather(*(client(numbers) for _ in range(64)))
+        processes = [psutil.Process(server.process.pid), *server.descendants()]
+        sizes.append(sum(process.memory_info().rss for process in processes) / 2**20)
+    growth = ", ".join(f"{size - sizes[0]:+.1f}" for size in sizes[1:])
+    return {"MiB gained after 5, 10, 15 and 20 thousand requests": growth}
+
+
+async def sigterm(server: Server, live: str) -> Rows:
+    children = server.descendants()
+    tasks = await under_way(server, [chat(200, stream=n % 2 == 0) for n in range(200)])
+    server.process.terminate()
+    complete = sum(one.has_tokens(200) for one in await asyncio.gather(*tasks))
+    await until(lambda: server.process.poll() is not None)
+    await asyncio.sleep(1)
+    left = sum(map(_is_alive, children))
+    outcome = f"{complete}, {server.process.poll()}, {left}"
+    return {"SIGTERM under 200 requests: completed, exit code, processes left": outcome}
+
+
+async def fault(server: Server, live: str, name: str, number: int) -> Rows:
+    (engine,) = (p for p in server.descendants() if "EngineCore" in " ".join(p.cmdline()))
+    tasks = await under_way(server, [chat(1900, stream=n % 2 == 0) for n in range(8)])
+    engine.send_signal(number)
+    noticed, ended, _ = await asyncio.gather(
+        until(lambda: not probe(server.port, live)),
+        until(lambda: all(task.done() for task in tasks)),
+        until(lambda: server.process.poll() is not None),
+    )
+    code = server.process.poll()
+    for task in tasks:
+        task.cancel()
+    if code is None and number == signal.SIGSTOP:
+        engine.resume()
+        await until(lambda: not work(server))
+    return {
+        f"Engine {name}: probe fails": after(noticed),
+        f"Engine {name}: open requests end": after(ended),
+        f"Engine {name}: exit code": "still running" if code is None else str(code),
+    }
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def series(server: Server) -> set[Any]:
+    """Each vllm:* sample's name, type, label names and bucket."""
+    return {
+        (sample.name, family.type, *sorted(sample.labels), sample.labels.get("le"))
+        for family in text_string_to_metric_families(server.http.get("/metrics").text)
+        for sample in family.samples
+        if sample.name.startswith("vllm:")
+    }
+
+
+SCENARIOS: dict[str, Callable[[Server, str], Awaitable[Rows]]] = {
+    "burst": functools.partial(burst, count=2000),
+    "overflow": functools.partial(burst, count=4000),
+    "dropped": dropped,
+    "memory": memory,
+    "sigterm": sigterm,
+    "frozen": functools.partial(fault, name="frozen", number=signal.SIGSTOP),
+    "killed": functools.partial(fault, name="killed", number=signal.SIGKILL),
+}
+
+
+async def measure(name: str, model: Path, scenarios: list[str]) -> tuple[Rows, set[Any]]:
+    start, flags, live = SERVERS[name]
+    rows: Rows = {}
+    pending = list(scenarios)
+    while pending:
+        with start(model, *tiny.FLAGS, *flags) as server:
+            await asyncio.gather(*(Exchange().run(server.port, chat(4)) for _ in range(64)))
+            found = series(server)
+            while pending and server.process.poll() is None:
+                result = await SCENARIOS[pending.pop(0)](server, live)
+                print(name, result, flush=True)
+                rows |= result
+    return rows, found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
+    args = parser.parse_args()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with tempfile.TemporaryDirectory() as folder:
+        model = tiny.write(Path(folder))
+        results = {name: uvloop.run(measure(name, model, args.only)) for name in args.servers}
+    columns = [rows for rows, _ in results.values()]
+    print("\n| | " + " | ".join(results) + " |\n|---" + "|---" * len(results) + "|")
+    for row in dict.fromkeys(itertools.chain(*columns)):
+        print("| " + " | ".join([row, *(rows.get(row, "") for rows in columns)]) + " |")
+    common = set.intersection(*(found for _, found in results.values()))
+    print(f"\n{len(common)} vllm:* samples in common")
+    for name, (_, found) in results.items():
+        print(f"Only in {name}:", sorted({sample[0] for sample in found - common}))
+
+
+if __name__ == "__main__":
+    main()
