@@ -4,6 +4,7 @@ Both run as the layer that the model calls, without the cache write. In decode, 
 fastest of its top-k backends for each shape.
 """
 
+import argparse
 import contextlib
 from collections.abc import Callable
 from functools import partial
@@ -47,13 +48,15 @@ PREFILLS = {
 
 
 class Case:
-    def __init__(self, name: str, lengths: list[int], each: int, *, decode: bool) -> None:
+    def __init__(
+        self, name: str, lengths: list[int], each: int, decode: bool, entries: int
+    ) -> None:
         self.name, self.each, self.decode = (
             f"{'decode' if decode else 'prefill'} {name}",
             each,
             decode,
         )
-        self.world = World(lengths, entries=64, longest=MODEL_LENGTH).fill()
+        self.world = World(lengths, entries=entries, longest=MODEL_LENGTH).fill()
         self.batch = self.world.batch([(r, n - each, each) for r, n in enumerate(lengths)])
         self.metadata = layers.describe(self.world, self.batch, len(lengths) if decode else 0)
         if decode:  # As in a full graph.
@@ -142,9 +145,12 @@ def measure(case: Case, memory: float, compute: float) -> list[object]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--entries", type=int, choices=(32, 64), default=64, help="pools a page")
+    entries = parser.parse_args().entries
     torch.manual_seed(0)
-    cases = [Case(name, *shape, decode=True) for name, shape in DECODES.items()]
-    prefills = [Case(name, *shape, decode=False) for name, shape in PREFILLS.items()]
+    cases = [Case(name, *shape, True, entries) for name, shape in DECODES.items()]
+    prefills = [Case(name, *shape, False, entries) for name, shape in PREFILLS.items()]
     staged = [(case, case.stages()) for case in (cases[0], cases[1], cases[8], prefills[0])]
     for work in (work for _, stages in staged for work in stages):
         work()

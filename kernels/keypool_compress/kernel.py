@@ -127,20 +127,26 @@ def keypool_compress(
             write_pools(
                 keys_ptr + starts * key_stride, gates_ptr + starts * gate_stride, key_stride,
                 gate_stride, tails_ptr, 0, 0, ape_ptr, cache_ptr, page_stride,
-                tl.maximum(slots, 0), slots >= 0, POOL, PAGE,
+                slots, slots >= 0, POOL, PAGE,
             )  # fmt: skip
     else:
         mine = program + tl.arange(0, EDGE_ROWS) * edges
         owners, positions = _identify(batch, mine, RING)
         next_owners, next_positions = _identify(batch, mine + 1, RING)
         continued = (next_owners == owners) & (next_positions == positions + 1)
-        ends = tl.where((owners > 0) & (positions >= 0) & ~continued, mine, -1)
-        last = tl.max(ends)
-        while last >= 0:
+        # The lowest bit spares a request of one row the search for its first.
+        marks = 2 * mine + (_identify(batch, mine - 1, RING)[0] == owners).to(tl.int32)
+        ends = tl.where((owners > 0) & (positions >= 0) & ~continued, marks, -1)
+        mark = tl.max(ends)
+        while mark >= 0:
+            last = mark >> 1
             owner, last_position = _identify(batch, last, RING)
-            first = _first_row(batch, last, owner, last_position, RING)
-            # Padding may follow a request under the same block; only the first run is real.
-            if _identify(batch, first - 1, RING)[0] != owner:
+            first, real = last, mark & 1 == 0
+            if not real:
+                first = _first_row(batch, last, owner, last_position, RING)
+                # Padding may follow a request under the same block; only the first run is real.
+                real = _identify(batch, first - 1, RING)[0] != owner
+            if real:
                 ring = tails_ptr + owner.to(tl.int64) * block_stride
                 recent = last - tl.arange(0, RING)
                 fresh = (recent >= first)[:, None]
@@ -152,8 +158,9 @@ def keypool_compress(
                 begin = last_position - (last - first)
                 carried = begin % POOL
                 start = (first - carried + tl.arange(0, 1)).to(tl.int64)
-                target = _slot(slots_ptr, first - carried + POOL - 1, last + 1, capacity)
-                if (carried > 0) & (target >= 0):
+                closing = first - carried + POOL - 1
+                if (carried > 0) & (closing <= last):
+                    target = _slot(slots_ptr, closing, rows, capacity)
                     write_pools(
                         keys_ptr + start * key_stride, gates_ptr + start * gate_stride,
                         key_stride, gate_stride, ring + (begin - carried) % RING * 128,
@@ -164,7 +171,7 @@ def keypool_compress(
                 entries = ring + ((last_position - (last - source)) % RING) * 128 + channel
                 tl.store(entries, recent_keys, mask=fresh)
                 tl.store(entries + ring_gates, recent_gates, mask=fresh)
-            last = tl.max(tl.where(ends < last, ends, -1))
+            mark = tl.max(tl.where(ends < mark, ends, -1))
 
 
 @triton.jit

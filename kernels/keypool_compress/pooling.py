@@ -16,19 +16,19 @@ def write_pools(
     ape_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     page_stride: tl.tensor,
-    slots: tl.tensor,  # [G], already clamped
-    live: tl.tensor,  # [G]
+    slots: tl.tensor,  # [G], below the capacity; negative to store nothing
+    live: tl.tensor,  # [G]; whether the members exist
     POOL: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:
     channel = tl.arange(0, 128)[None, :]
     top = tl.full((slots.shape[0], 128), float("-inf"), tl.float32)
-    for i in tl.static_range(POOL):
+    for i in tl.range(POOL, loop_unroll_factor=min(POOL, 4)):
         gate = _member(gates, gate_stride, ring + ring_gates, carried, i, live)
         top = tl.maximum(top, gate + _bias(ape_ptr + i * 128))
     mean = tl.zeros_like(top)
     total = tl.zeros_like(top)
-    for i in tl.static_range(POOL):
+    for i in tl.range(POOL, loop_unroll_factor=min(POOL, 4)):
         gate = _member(gates, gate_stride, ring + ring_gates, carried, i, live)
         weight = tl.exp(gate + _bias(ape_ptr + i * 128) - top)
         total += weight
@@ -44,11 +44,12 @@ def write_pools(
     inverse = (0x7F000000 - exponent).to(tl.float32, bitcast=True)
     quantised = tl.clamp(key * inverse[:, None], -448.0, 448.0).to(tl.float8e4nv)
 
+    wanted, slots = slots >= 0, tl.maximum(slots, 0)
     page = cache_ptr + slots // PAGE * page_stride
     entry = slots % PAGE
     stored = quantised.to(tl.uint8, bitcast=True)
-    tl.store((page + entry * 128)[:, None] + channel, stored, mask=live[:, None])
-    tl.store((page + PAGE * 128).to(tl.pointer_type(tl.int32)) + entry, exponent, mask=live)
+    tl.store((page + entry * 128)[:, None] + channel, stored, mask=wanted[:, None])
+    tl.store((page + PAGE * 128).to(tl.pointer_type(tl.int32)) + entry, exponent, mask=wanted)
 
 
 @triton.jit
@@ -57,7 +58,7 @@ def _member(
     stride: tl.tensor,
     ring: tl.tensor,
     carried: tl.tensor,
-    i: tl.constexpr,
+    i: tl.tensor,
     live: tl.tensor,
 ) -> tl.tensor:
     source = tl.where(i < carried, ring + i * 128, batch + i * stride)

@@ -16,16 +16,17 @@ from galley.kernels.keypool_compress import contract
 from galley.kernels.keypool_compress.contract import INTEGERS, expect
 from galley.kernels.keypool_select.largest import LOWEST, estimate, largest
 
-TILE = 8192
-MOST_KEPT = TILE // 4
-# Threads a row, and registers a thread.
-FEW_ROWS = (512, 128)
-MANY_ROWS = (256, 80)
+# Scores in a tile, threads a row, and registers a thread.
+WIDE = (8192, 256, 128)
+# For batches that fill the GPU several times over with rows of up to four such tiles.
+NARROW = (2048, 128, 64)
+NARROW_ROWS = 1024
+MOST_KEPT = WIDE[0] // 4
 
 
 def most_pools(kept: int) -> int:
     """The longest row from which `kept` pools can be chosen."""
-    return 4 * TILE * (TILE // _padded(kept)) - 4
+    return 4 * WIDE[0] * (WIDE[0] // _padded(kept)) - 4
 
 
 def expect_selection(pool: int, topk: int, pools: int) -> None:
@@ -75,7 +76,9 @@ def rank(
     expect_selection(pool, topk, longest)
     if out.shape[0] == 0:
         return
-    threads, registers = FEW_ROWS if out.shape[0] <= contract.processors(device) else MANY_ROWS
+    kept = topk // pool
+    narrow = out.shape[0] >= NARROW_ROWS and max(longest / 4, 4 * kept) <= NARROW[0]
+    tile, threads, registers = NARROW if narrow else WIDE
     chained = contract.chains_launches(device)
     # What is absent is passed with no rows, so that one compiled kernel serves every caller.
     keypool_rank[(out.shape[0],)](
@@ -83,7 +86,7 @@ def rank(
         _or_empty(ends, torch.int32, device), _or_empty(owners, torch.int64, device), out,
         rows, rows * (starts is not None), rows * (ends is not None), rows * (owners is not None),
         quad_stride, width, longest,
-        out.stride(0), out.shape[1], pool, topk // pool, _padded(topk // pool), TILE, threads,
+        out.stride(0), out.shape[1], pool, kept, _padded(kept), tile, threads,
         chained, num_warps=threads // 32, maxnreg=registers, launch_pdl=chained,
     )  # fmt: skip
 

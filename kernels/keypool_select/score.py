@@ -12,9 +12,10 @@ from galley.kernels.keypool_compress import contract
 from galley.kernels.keypool_compress.contract import DIM, INTEGERS, expect
 
 HEAD_COUNTS = (16, 32, 64)
-# Pools a step, warps, pipeline stages, and programs a multiprocessor.
-TILING = (128, 4, 3, 4)
-# Rows times heads of one matrix product.
+# Pools a step, pipeline stages, and programs a multiprocessor: for one row, and for several.
+ALONE = (128, 3, 4)
+SHARED = (64, 5, 3)
+# Rows times heads of one matrix product. A step makes up to two products with the same keys.
 WIDEST = 128
 # So many bundles of rows are shared out evenly, however unequal their contexts.
 TEAM = 128
@@ -60,9 +61,9 @@ def score(
     scores = torch.empty((rows, (width + 3) // 4 * 4), dtype=torch.float32, device=device)
     if not scores.numel() or not table.numel():
         return scores[:, :width]
-    pools, warps, stages, programs = TILING
-    group = min(1 << (together - 1).bit_length(), WIDEST // heads)
-    bundles = -(-rows // together) * -(-together // group)
+    pools, stages, programs = ALONE if together == 1 else SHARED
+    groups = _groups(together, WIDEST // heads)
+    bundles = -(-rows // together) * -(-together // sum(groups))
     teams = -(-bundles // TEAM)
     steps = min(bundles, TEAM) * -(-width // pools)
     workers = max(1, min(programs * contract.processors(device) // teams, steps))
@@ -72,10 +73,17 @@ def score(
         queries.stride(0), queries.stride(1), weights.stride(0), cache.stride(0), table.stride(0),
         scores.stride(0), rows, together, table.shape[0], cache.shape[0],
         min(width, table.shape[1] * cache.shape[1]), above,
-        heads, cache.shape[1], group, TEAM, pools, stages, chained,
-        num_warps=warps, launch_pdl=chained,
+        heads, cache.shape[1], *groups, TEAM, pools, stages, chained,
+        num_warps=4, maxnreg=min(255, 64 // programs * 8), launch_pdl=chained,
     )  # fmt: skip
     return scores[:, :width]
+
+
+def _groups(together: int, most: int) -> tuple[int, int]:
+    """The rows of a step's two products: powers of two, or none for the second."""
+    first = min(1 << together.bit_length() - 1, most)
+    rest = min(together - first, first)
+    return first, rest and 1 << (rest - 1).bit_length()
 
 
 @triton.jit(
@@ -106,7 +114,8 @@ def keypool_score(
     above: tl.tensor,
     HEADS: tl.constexpr,
     PAGE: tl.constexpr,
-    GROUP: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
     TEAM: tl.constexpr,
     POOLS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -118,53 +127,49 @@ def keypool_score(
     # Lay the team's steps end to end, and take this program's stretch of them.
     batch = (counts_ptr, rows, together, width, above)
     bundles = tl.program_id(1) + tl.arange(0, TEAM) * tl.num_programs(1)
-    firsts, stops = _rows(batch, bundles, GROUP)
-    seen = _counts(batch, firsts[:, None] + tl.arange(0, GROUP)[None, :], stops[:, None])
+    firsts, stops = _rows(batch, bundles, FIRST + SECOND)
+    member = tl.arange(0, 2 * FIRST if SECOND else FIRST)
+    seen = _counts(batch, firsts[:, None] + member[None, :], stops[:, None])
     ends = tl.cumsum(tl.cdiv(tl.max(seen, 1), POOLS), 0)
     total = tl.max(ends)
     share = tl.cdiv(total, tl.num_programs(0))
     step = tl.program_id(0) * share
     last_step = tl.minimum(step + share, total)
 
+    inputs = (queries_ptr, query_stride, head_stride, weights_ptr, weight_stride)
+    outputs = (scores_ptr, score_stride)
+    paging = (cache_ptr, page_stride, pages, table_ptr, table_stride, table_rows)
     while step < last_step:
         begin = tl.max(tl.where(ends <= step, ends, 0))
         bundle = tl.program_id(1) + tl.sum((ends <= step).to(tl.int32)) * tl.num_programs(1)
-        first, stop = _rows(batch, bundle, GROUP)
-        row = tl.minimum(first + tl.arange(0, GROUP), stop - 1).to(tl.int64)
-        counts = _counts(batch, first + tl.arange(0, GROUP), stop)
-        lane = tl.arange(0, GROUP * HEADS)
-        lane_row = tl.minimum(first + lane // HEADS, stop - 1).to(tl.int64)
-        heads = queries_ptr + lane_row * query_stride + lane % HEADS * head_stride
-        queries = tl.load(heads[None, :] + tl.arange(0, 128)[:, None])
-        weights = tl.load(weights_ptr + lane_row * weight_stride + lane % HEADS)
-
-        outputs = scores_ptr + row * score_stride
-        stretch = ((step - begin) * POOLS, (last_step - begin) * POOLS)
-        paging = (cache_ptr, page_stride, pages, table_ptr, table_stride, table_rows)
+        first, stop = _rows(batch, bundle, FIRST + SECOND)
+        n = tl.max(_counts(batch, first + member, stop))
+        stretch = ((step - begin) * POOLS, tl.minimum((last_step - begin) * POOLS, n))
         if requests_ptr is None:
-            _scan(
-                queries, weights, outputs, counts, first // together, stretch, paging,
-                HEADS, PAGE, POOLS, STAGES,
-            )  # fmt: skip
+            request = first // together
+            requests = request + member * 0
         else:
-            requests = tl.load(requests_ptr + row)
+            requests = tl.load(requests_ptr + tl.minimum(first + member, stop - 1))
             request = tl.max(requests)
-            while request >= 0:
-                _scan(
-                    queries, weights, outputs, tl.where(requests == request, counts, 0), request,
-                    stretch, paging, HEADS, PAGE, POOLS, STAGES,
-                )  # fmt: skip
-                request = tl.max(tl.where(requests < request, requests, -1))
-        step = begin + tl.cdiv(tl.max(counts), POOLS)
+        while request >= 0:
+            owned = (first, stop, request)
+            groups = (_group(batch, inputs, outputs, owned, requests_ptr, 0, FIRST, HEADS),)
+            if SECOND:
+                second = _group(batch, inputs, outputs, owned, requests_ptr, FIRST, SECOND, HEADS)
+                groups = (groups[0], second)
+            _scan(groups, request, stretch, paging, HEADS, PAGE, POOLS, STAGES)
+            request = tl.max(tl.where(requests < request, requests, -1))
+        step = begin + tl.cdiv(n, POOLS)
 
 
 @triton.jit
-def _rows(batch: tl.tuple, bundle: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A bundle's first row, and where its run of `together` rows ends."""
+def _rows(batch: tl.tuple, bundle: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A bundle's first row and its end. No bundle reaches beyond a run of `together` rows."""
     _, rows, together, _, _ = batch
-    parts = tl.cdiv(together, GROUP)
+    parts = tl.cdiv(together, SIZE)
     run = bundle // parts * together
-    return run + bundle % parts * GROUP, tl.minimum(run + together, rows)
+    first = run + bundle % parts * SIZE
+    return first, tl.minimum(tl.minimum(first + SIZE, run + together), rows)
 
 
 @triton.jit
@@ -177,11 +182,34 @@ def _counts(batch: tl.tuple, row: tl.tensor, stop: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _group(
+    batch: tl.tuple,
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    owned: tl.tuple,
+    requests_ptr: tl.tensor | None,
+    SKIP: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> tl.tuple:
+    """One product's queries [128, ROWS * HEADS], halved weights, output rows and counts."""
+    queries_ptr, query_stride, head_stride, weights_ptr, weight_stride = inputs
+    first, stop = owned[0] + SKIP, owned[1]
+    row = tl.minimum(first + tl.arange(0, ROWS), stop - 1).to(tl.int64)
+    counts = _counts(batch, first + tl.arange(0, ROWS), stop)
+    if requests_ptr is not None:
+        counts = tl.where(tl.load(requests_ptr + row) == owned[2], counts, 0)
+    lane = tl.arange(0, ROWS * HEADS)
+    lane_row = tl.minimum(first + lane // HEADS, stop - 1).to(tl.int64)
+    heads = queries_ptr + lane_row * query_stride + lane % HEADS * head_stride
+    queries = tl.load(heads[None, :] + tl.arange(0, 128)[:, None])
+    weights = tl.load(weights_ptr + lane_row * weight_stride + lane % HEADS)
+    return queries, 0.5 * weights, outputs[0] + row * outputs[1], counts
+
+
+@triton.jit
 def _scan(
-    queries: tl.tensor,  # [128, GROUP * HEADS]
-    weights: tl.tensor,
-    outputs: tl.tensor,  # [GROUP] pointers
-    counts: tl.tensor,
+    groups: tl.tuple,
     request: tl.tensor,
     stretch: tl.tuple,
     paging: tl.tuple,
@@ -193,7 +221,7 @@ def _scan(
     """Score a stretch of one request's pools."""
     cache_ptr, page_stride, pages, table_ptr, table_stride, table_rows = paging
     table_ptr += tl.minimum(request, table_rows - 1).to(tl.int64) * table_stride
-    n = tl.where(request < table_rows, tl.minimum(tl.max(counts), stretch[1]), 0)
+    n = tl.where(request < table_rows, stretch[1], 0)
     last = (n - 1) // PAGE
     entry = tl.arange(0, POOLS) % PAGE
     for block in tl.range(stretch[0], n, POOLS, num_stages=STAGES):
@@ -213,7 +241,11 @@ def _scan(
         keys = tl.load(cells.to(tl.pointer_type(tl.float8e4nv)), mask=known[:, None], other=0.0)
         scales = (base + PAGE * 128).to(tl.pointer_type(tl.float32)) + entry
         scale = tl.load(scales, mask=known, other=0.0)
-        by_head = tl.maximum(tl.dot(keys, queries), 0.0) * weights[None, :]
-        total = tl.sum(tl.reshape(by_head, (POOLS, counts.shape[0], HEADS)), 2)
-        total = tl.where(known[:, None], total * scale[:, None], float("-inf"))
-        tl.store(outputs[None, :] + pool[:, None], total, mask=pool[:, None] < counts[None, :])
+        for i in tl.static_range(len(groups)):
+            queries, weights, outputs, counts = groups[i]
+            dots = tl.dot(keys, queries)
+            # x + |x| is twice the ReLU, and an addition runs at twice the rate of a maximum.
+            by_head = (dots + tl.abs(dots)) * weights[None, :]
+            total = tl.sum(tl.reshape(by_head, (POOLS, counts.shape[0], HEADS)), 2)
+            total = total * scale[:, None] + tl.where(known, 0.0, float("-inf"))[:, None]
+            tl.store(outputs[None, :] + pool[:, None], total, mask=pool[:, None] < counts[None, :])

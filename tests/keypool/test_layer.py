@@ -1,4 +1,4 @@
-"""The backend on vLLM's metadata. Without a GPU, torch stands in for the two CUDA stages."""
+"""The backend on vLLM's metadata. Without a GPU, torch stands in for the CUDA stages."""
 
 from types import SimpleNamespace
 
@@ -8,7 +8,7 @@ from vllm.model_executor.layers import sparse_attn_indexer
 
 from galley.kernels.keypool_compress.reference import planes
 from galley.kernels.keypool_select.rank import keypool_rank
-from galley.kernels.keypool_select.reference import relevance
+from galley.kernels.keypool_select.reference import relevance, score
 from galley.kernels.keypool_select.score import keypool_score
 from galley.server.engine.plugin.keypool import step
 from tests.keypool.layers import OURS, STOCK, call, describe, make
@@ -56,7 +56,13 @@ def cuda_stages(monkeypatch):
         ]
         return torch.nn.functional.pad(torch.stack(scores), (0, -len(keys[1]) % 4))
 
+    def paged_logits(queries, cache, weights, counts, table, plan, width, clean_logits):
+        pages = table.repeat_interleave(counts.shape[1], 0)
+        rows = zip(queries[0].flatten(0, 1), weights, pages, strict=True)
+        return torch.stack([score(q, w, cache.squeeze(-2), own, width) for q, w, own in rows])
+
     if DEVICE == "cpu":
+        monkeypatch.setattr(step, "fp8_fp4_paged_mqa_logits", paged_logits)
         monkeypatch.setattr(step.ops, "cp_gather_indexer_k_quant_cache", gather)
         monkeypatch.setattr(step, "fp8_fp4_mqa_logits", logits)
 
@@ -81,6 +87,20 @@ def check(world, spans, decodes, **options):
 @pytest.mark.parametrize("name", STEPS)
 def test_a_step_writes_its_pools_and_then_selects_among_them(name):
     check(world_of_three(), *STEPS[name])
+
+
+@pytest.mark.parametrize("each", [1, 2])
+def test_requests_without_rows_may_pad_a_decode(each):
+    world = world_of_three()
+    batch = world.batch([(0, 2 * K, each), (1, K + 7, each)])
+    metadata = describe(world, batch, 2)
+    decode = metadata["pools"].decode
+    decode.seq_lens, decode.block_table = (
+        torch.cat([x, x[:1] * 0]) for x in (decode.seq_lens, decode.block_table)
+    )
+    metadata["pools"].num_decodes, decode.decode_is_uniform = 3, False
+    out = call(make(OURS, world, 2 * each, topk=K), world, batch, metadata)
+    assert_selected(world, batch, out, K, slack=SLACK)
 
 
 def test_small_chunks_inside_pools_and_rows_that_are_in_no_chunk():
@@ -163,10 +183,10 @@ def test_a_captured_decode_follows_lengths_tables_and_padding(each):
 @gpu
 def test_the_first_step_compiles_all_that_later_ones_need():
     world = world_of_three()
-    op, counts = make(OURS, world, 600), []
+    op, counts = make(OURS, world, 1100), []
     for kernel in (keypool_score, keypool_rank):
         kernel.device_caches.clear()
-    for spans, decodes in [STEPS["short prefill"], *STEPS.values(), ([(0, K, 600)], 0)]:
+    for spans, decodes in [STEPS["short prefill"], *STEPS.values(), ([(0, K, 1100)], 0)]:
         batch = world.batch(spans)
         call(op, world, batch, describe(world, batch, decodes))
         counts.append((compiled(keypool_score), compiled(keypool_rank)))

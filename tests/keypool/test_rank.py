@@ -59,10 +59,10 @@ def test_the_choice_is_exact(kind, n):
 
 
 @gpu
-@pytest.mark.parametrize("rows", [100, 300])
+@pytest.mark.parametrize(("rows", "octaves"), [(100, 8), (1024, 4)])
 @pytest.mark.parametrize("kind", SCORES)
-def test_many_rows_of_any_length_and_start(kind, rows):
-    lengths = (2 ** (9 + 8 * torch.rand(rows))).int().tolist()
+def test_many_rows_of_any_length_and_start(kind, rows, octaves):
+    lengths = (2 ** (9 + octaves * torch.rand(rows))).int().tolist()
     check([SCORES[kind](n) for n in lengths], starts=torch.randint(9, (rows,)).tolist())
 
 
@@ -75,6 +75,11 @@ def test_capacities(n):
 
 def test_lines_that_start_anywhere():
     check([torch.randn(n) for n in (513, 2047, 8191, 8190, 32767)], starts=[1, 3, 2, 4001, 3])
+
+
+def test_the_tiling_for_large_batches(monkeypatch):
+    monkeypatch.setattr("galley.kernels.keypool_select.rank.NARROW_ROWS", 1)
+    check([torch.randn(n) for n in (513, 2048, 2049, 8192, 8192)], starts=[0, 0, 2, 0, 3])
 
 
 @pytest.mark.parametrize(

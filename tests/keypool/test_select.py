@@ -107,9 +107,9 @@ def test_unequal_requests_in_any_order_mixing_decode_and_prefill(requests):
     check(world, world.batch(spans, exact=True), together=2)
 
 
-@pytest.mark.parametrize("together", range(1, 7))
+@pytest.mark.parametrize("together", [*range(1, 8), 11])
 def test_draft_rows_see_only_their_own_pools_in_either_layout(together):
-    world = World([1100, 40, 700]).fill(exact=True)
+    world = World([1100, 48, 700]).fill(exact=True)
     spans = [(0, 1021, together), (1, 30, together), (2, 510, together)]
     b = world.batch(spans, exact=True)
     counts = ((b.positions + 1) // 4).int()
@@ -253,12 +253,12 @@ def test_replay_follows_its_inputs_across_the_budget():
 
 @gpu
 def test_new_lengths_compile_nothing_and_never_sync():
-    worlds = [World([length]).fill() for length in (300, 4096, 5000, 140_000)]
-    out = output(300, 4, TOPK)
-    for rows in (2, 200):
+    worlds = [World([length]).fill() for length in (1100, 4096, 5000, 140_000)]
+    out = output(1100, 4, TOPK)
+    for rows in (2, 1100):
         launch(worlds[0], worlds[0].batch([(0, 0, rows)]), out)
     before = compiled(keypool_score), compiled(keypool_rank)
-    cases = [(w, w.batch([(0, 0, rows)])) for w in worlds for rows in (1, 16, 17, 300)]
+    cases = [(w, w.batch([(0, 0, rows)])) for w in worlds for rows in (1, 16, 17, 1100)]
     torch.cuda.set_sync_debug_mode("error")
     try:
         for world, batch in cases:

@@ -17,10 +17,10 @@ from tests.serving import serve
 
 pytestmark = pytest.mark.gpu
 
-OURS = ("keypool_compress", "keypool_score", "keypool_rank")
+OURS = ("keypool_compress", "keypool_rank")
 REPLACED = (
     *("_kpool_softmax_rotate", "_kpool_tail_seed", "_kpool_decode_update", "_expand_pools"),
-    *("paged_mqa_logits<", "cooperative_topk", "persistent_topk", "topKPerRow"),
+    *("cooperative_topk", "persistent_topk", "topKPerRow"),
 )
 # vLLM's default graph mode: whole graphs for decode, pieces around the indexer for the rest.
 GRAPHS = [*shapes.gpu_flags(graphs=False, cache_gb=0.6)[:-1], "--compilation-config"]

@@ -27,7 +27,6 @@ class KeyPoolIndexer(SparseAttnIndexerKpool):
         even = drafts is not None and not drafts.enable_adaptive_verification
         self.most_together = 1 + drafts.num_speculative_tokens if even else 1
         self.warm = False
-        self.steps = 0
 
     def forward_cuda(
         self,
@@ -81,7 +80,6 @@ def _index(
         warm_up(layer, rows)
         op.warm = True
     run(layer, rows, metadata[op.k_cache.prefix])
-    op.steps += 1
     return op.topk_indices_buffer
 
 
@@ -90,7 +88,7 @@ def install() -> None:
 
 
 def prove(worker: Any) -> dict[str, Any]:
-    """Raises unless every indexer of the model and of its draft is ours, and has run."""
+    """Raises unless every indexer of the model and of its draft is ours."""
     runner = worker.model_runner
     drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
     models = {"indexers": runner.get_model(), "draft_indexers": getattr(drafter, "model", None)}
@@ -102,7 +100,6 @@ def prove(worker: Any) -> dict[str, Any]:
             if not isinstance(op, KeyPoolIndexer):
                 raise RuntimeError(f"{name} does not use the KeyPool kernels. {WAY_OUT}")
         counts[role] = len(ops)
-        counts[f"{role}_run"] = sum(op.steps > 0 for op in ops.values())
     # A pipeline stage may hold linear attention alone.
     if not counts["indexers"] and worker.vllm_config.parallel_config.pipeline_parallel_size == 1:
         raise RuntimeError(f"The model has no indexer for the KeyPool kernels. {WAY_OUT}")

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from vllm import _custom_ops as ops
 from vllm.model_executor.layers.sparse_attn_indexer import PrefillRowShard
-from vllm.utils.deep_gemm import fp8_fp4_mqa_logits
+from vllm.utils.deep_gemm import fp8_fp4_mqa_logits, fp8_fp4_paged_mqa_logits
 from vllm.v1.worker.workspace import current_workspace_manager
 
-from galley.kernels.keypool_compress.contract import DIM, processors
+from galley.kernels.keypool_compress.contract import DIM
 from galley.kernels.keypool_compress.kernel import compress
-from galley.kernels.keypool_select.rank import rank
+from galley.kernels.keypool_select.rank import NARROW_ROWS, rank
 from galley.kernels.keypool_select.score import score
 
 
@@ -55,27 +55,40 @@ def run(layer: Layer, rows: Rows, metadata: Any) -> None:
 
 
 def _decode(layer: Layer, rows: Rows, metadata: Any, out: torch.Tensor) -> None:
-    decode, n = metadata.decode, metadata.num_decode_tokens
-    scores = counts = None
+    n, scores, counts = metadata.num_decode_tokens, None, None
     if n and metadata.max_seq_len > layer.topk:
-        n = min(n, decode.seq_lens.numel())
-        counts = decode.seq_lens.view(-1)[:n]
-        table, together = decode.block_table, decode.seq_lens.shape[1]
-        each = decode.write_max_decode_len
-        even = decode.decode_is_uniform and n == metadata.num_decodes * each
-        if together == 1 and even and each <= layer.most_together:
-            table, together = table[::each], each  # Undo the flattening.
-        scores = score(
-            rows.queries[:n], rows.weights[:n], layer.cache, table, counts, layer.longest,
-            together=together, above=layer.topk // layer.pool,
-        )  # fmt: skip
+        counts = metadata.decode.seq_lens.view(-1)[:n]
+        n = counts.shape[0]
+        scores = _decode_scores(layer, rows.queries[:n], rows.weights[:n], counts, metadata)
     positions, owners = rows.positions[:n], rows.tail_slots[:n]
     rank(scores, positions, out, layer.pool, layer.topk, ends=counts, owners=owners)
 
 
+def _decode_scores(
+    layer: Layer, queries: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor, metadata: Any
+) -> torch.Tensor:
+    """DeepGEMM is faster, unless it would read the keys once for each draft, or needs padding."""
+    decode, n = metadata.decode, counts.shape[0]
+    table, (entries, together) = decode.block_table, decode.seq_lens.shape
+    each = decode.write_max_decode_len
+    even = decode.decode_is_uniform and n == metadata.num_decodes * each
+    if together == 1 and even and 1 < each <= layer.most_together:
+        table, together = table[::each], each  # Undo the flattening.
+    elif n == entries * together and entries == table.shape[0]:
+        return fp8_fp4_paged_mqa_logits(
+            (queries.view(entries, together, -1, DIM), None), layer.cache.unsqueeze(-2), weights,
+            decode.seq_lens, table, decode.schedule_metadata, layer.longest, clean_logits=False,
+        )  # fmt: skip
+    return score(
+        queries, weights, layer.cache, table, counts, layer.longest,
+        together=together, above=layer.topk // layer.pool,
+    )  # fmt: skip
+
+
 def _prefill(layer: Layer, rows: Rows, prefill: Any, first: int, stop: int) -> None:
     """DeepGEMM scores here: on Hopper it multiplies faster than the Triton scorer."""
-    short = 0 <= prefill.max_prefill_seq_len <= layer.topk
+    short = prefill.max_prefill_seq_len <= layer.topk
+    longest = prefill.max_prefill_seq_len // layer.pool
     shard = None if short else PrefillRowShard.from_metadata(prefill, first)
     done = first
     for chunk in () if short else prefill.chunks:
@@ -92,7 +105,7 @@ def _prefill(layer: Layer, rows: Rows, prefill: Any, first: int, stop: int) -> N
         )  # fmt: skip
         rank(
             scores, rows.positions[start:end], rows.out[start:end], layer.pool, layer.topk,
-            starts=starts, ends=ends, longest=layer.longest,
+            starts=starts, ends=ends, longest=longest,
         )  # fmt: skip
         del scores  # or two chunks would be held at once
         done = end
@@ -123,6 +136,6 @@ def warm_up(layer: Layer, rows: Rows) -> None:
             rows.queries[:1], rows.weights[:1], layer.cache, nothing, nothing[0], layer.longest,
             together=together,
         )  # fmt: skip
-    for count in (1, processors(device) + 1):
+    for count in (1, NARROW_ROWS):
         out = rows.out.new_empty((count, rows.out.shape[1]))
         rank(None, rows.positions[:0], out, layer.pool, layer.topk)
