@@ -117,6 +117,15 @@ def test_any_number_of_views_splits_into_batches_of_bounded_size(side):
     assert encoder.split(6, 640) == [6]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_gpu_scales_every_byte_as_the_cpu_does(dtype):
+    views = torch.arange(256, dtype=torch.uint8).view(1, 16, 16, 1)
+    assert torch.equal(
+        encoder.normalise(views.cuda(), dtype).cpu(), encoder.normalise(views, dtype)
+    )
+
+
 @pytest.fixture(scope="module")
 def worker():
     with towers.one_gpu_worker():

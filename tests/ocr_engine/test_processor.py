@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from transformers import PreTrainedTokenizerFast
 from vllm.config.multimodal import MultiModalConfig
+from vllm.multimodal.cache.base import MultiModalProcessorOnlyCache
 from vllm.multimodal.processing import InputProcessingContext
 from vllm.transformers_utils.processors.deepseek_ocr import count_tiles
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
@@ -42,10 +43,10 @@ def build(kind=processor.Info, crop_limit=9):
     return processor.Processor(info, processor.DummyInputs(info))
 
 
-def process(images, kind=processor.Info, **asked):
+def process(images, kind=processor.Info, cache=None, **asked):
     ours = build(kind)
     prompt = TOKENIZER.encode("<image>\n" * len(images) + "Go.")
-    return ours(prompt, ours.info.parse_mm_data({"image": images}), None, asked)
+    return ours(prompt, ours.info.parse_mm_data({"image": images}), None, asked, cache)
 
 
 def counts(result):
@@ -100,6 +101,24 @@ def test_each_image_gets_its_own_placeholders():
     assert counts(result) == [483, 273]
     first, second = (TOKENIZER.encode("<image>" * n + "\n") for n in (483, 273))
     assert result["prompt_token_ids"] == [*first, *second, *TOKENIZER.encode("Go.")]
+
+
+def test_the_processor_cache_keeps_modes_apart():
+    cache = MultiModalProcessorOnlyCache(build().info.ctx.model_config)
+    one, other = noise(700, 350), noise(64, 64)
+    for mode, tokens, side in [("tiny", 73, 512), ("base", 273, 1024), ("tiny", 73, 512)]:
+        result = process([one], cache=cache, image_mode=mode)
+        assert counts(result) == [tokens]
+        assert len(result["mm_kwargs"]["image"][0]["pages"].data) == side
+    process([one], cache=cache)
+    assert counts(process([other, one], cache=cache)) == [273, 483]
+    assert cache.make_stats().hits == 2
+
+
+def test_a_prompt_that_has_lost_a_placeholder_is_refused():
+    ours = build()
+    with pytest.raises(ValueError, match="0 <image> placeholders for 1 images"):
+        ours(TOKENIZER.encode("Go."), ours.info.parse_mm_data({"image": [noise(8, 8)]}))
 
 
 @pytest.mark.parametrize(

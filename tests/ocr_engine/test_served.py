@@ -205,6 +205,9 @@ def test_what_does_not_fit_gets_a_400(ocr):
         ask(ocr, *[blank(8, 8)] * 9)
     with pytest.raises(openai.BadRequestError, match="8192"):
         ask(ocr, *[blank(1400, 1400)] * 8, max_crops=9)
+    cut = {"truncate_prompt_tokens": 5, "truncation_side": "left"}
+    with pytest.raises(openai.BadRequestError, match="truncate_prompt_tokens"):
+        ask(ocr, blank(8, 8), extra=cut)
 
 
 def test_odd_images_are_answered(ocr):

@@ -76,7 +76,9 @@ class Encoder:
 
 def normalise(views: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Bytes [n, side, side, 3] to [n, 3, side, side] in -1..1, in the authors' order of steps."""
-    return (views / 255).sub_(0.5).mul_(2).to(dtype).permute(0, 3, 1, 2)
+    # A GPU divides by a plain number through its reciprocal, which rounds another way.
+    white = views.new_full((), 255, dtype=torch.float32)
+    return (views / white).sub_(0.5).mul_(2).to(dtype).permute(0, 3, 1, 2)
 
 
 def split(views: int, side: int) -> list[int]:

@@ -57,7 +57,8 @@ class Info(BaseProcessingInfo):
         images = items["image"].get_all() if "image" in items else []
         if not all(isinstance(image, Image.Image) for image in images):
             raise ValueError("This model takes image files, not embeddings or references to them.")
-        return [(image, lay_out(*image.size, self.modes[name], crops)) for image in images]
+        mode = self.modes[name]
+        return [(image, lay_out(image.width, image.height, mode, crops)) for image in images]
 
 
 class Ocr2Info(Info):
@@ -83,6 +84,15 @@ class Processor(BaseMultiModalProcessor):
             "max_crops": self.info.largest.rows,
         }
         return inputs
+
+    def apply(self, inputs: Any, timing_ctx: Any) -> Any:
+        images = inputs.mm_data_items.get_count("image", strict=False)
+        if (places := inputs.prompt.count(self.info.placeholder_id)) < images:
+            raise ValueError(
+                f"The prompt has {places} {PLACEHOLDER} placeholders for {images} images. "
+                "Leave out truncate_prompt_tokens, or the chat template that drops them."
+            )
+        return super().apply(inputs, timing_ctx)
 
     def _apply_hf_processor_main(self, mm_items: Any, hf_kwargs: Mapping[str, object]) -> Any:
         resized = [pixels.resize(*each) for each in self.info.layouts(mm_items, hf_kwargs)]
