@@ -2,9 +2,11 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn import functional as F
@@ -15,6 +17,7 @@ from tests.shapes import SHAPES
 
 DRAFT_STEPS = 3
 DRAFT_WEIGHT = 0.3
+EMBEDDING_PACE = 10.0
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ SIZES = {
     "gpu": Size(
         _config(width=256, depth=61, with_experts=4, heads=4, vocab_size=4096),
         device="cuda",
-        steps=3000,
+        steps=1500,
         batch=16,
         length=320,
         learning_rate=1.5e-3,
@@ -85,13 +88,14 @@ def train(size: Size, folder: Path, seed: int = 0) -> None:
     tokenizer = corpus.train_tokenizer(size.config["vocab_size"])
     text = corpus.encode(tokenizer, corpus.texts(held_out=False, characters=size.characters))
     with torch.device(size.device):
-        model = _initialised(size.config)
+        model = Model(size.config)
+        groups = _paced_groups(model)
         windows = torch.tensor(text).unfold(0, size.length + DRAFT_STEPS + 1, 1)
         order = torch.randint(len(windows), (size.steps, size.batch))
-        batch, rate, report = windows[order[0]], torch.tensor(0.0), torch.zeros(DRAFT_STEPS + 1)
+        batch, report = windows[order[0]], torch.zeros(DRAFT_STEPS + 1)
     on_gpu = size.device == "cuda"
     optimiser = torch.optim.AdamW(
-        model.parameters(), rate, (0.9, 0.95), weight_decay=0.05, fused=True, capturable=on_gpu
+        groups, betas=(0.9, 0.95), weight_decay=0.05, fused=True, capturable=on_gpu
     )
 
     def step() -> None:
@@ -108,7 +112,9 @@ def train(size: Size, folder: Path, seed: int = 0) -> None:
     print(f"{weights:,} weights, {len(text):,} tokens, {time.monotonic() - start:.0f} s")
     for index in range(size.steps):
         done = (index + 1) / size.steps
-        rate.fill_(size.learning_rate * min(done / 0.06, 1, (1.02 - done) / 0.4))
+        rate = size.learning_rate * min(done / 0.06, 1, (1.02 - done) / 0.4)
+        for group in optimiser.param_groups:
+            group["lr"].fill_(rate * group["pace"])
         batch.copy_(windows[order[index]])
         run()
         if (index + 1) % math.ceil(size.steps / 5) == 0:
@@ -119,13 +125,21 @@ def train(size: Size, folder: Path, seed: int = 0) -> None:
         print(f"held out: {_in_words(_losses(model, torch.tensor(unseen, device=size.device)))}")
 
 
-def _initialised(config: Config) -> Model:
-    model = Model(config)
+def _paced_groups(model: Model) -> list[dict[str, Any]]:
+    """The parameters by their share of the learning rate.
+
+    Early on, all layers move the same way. Unless what each adds starts small and moves slowly, a
+    deep stack drowns the embedding and learns only which tokens are common.
+    """
+    depth = model.config["num_hidden_layers"]
+    by_pace = defaultdict(list)
     for name, parameter in model.named_parameters():
+        pace = EMBEDDING_PACE if "embed_tokens" in name else 1.0
         if name.endswith(("o_proj.weight", "down_proj.weight")):
-            # Each layer starts close to the identity, or a deep stack would train slowly.
-            parameter.data /= math.sqrt(2 * config["num_hidden_layers"])
-    return model
+            parameter.data /= depth
+            pace = 1.0 if f".layers.{depth}." in name else 1 / depth
+        by_pace[pace].append(parameter)
+    return [{"params": p, "pace": pace, "lr": torch.tensor(0.0)} for pace, p in by_pace.items()]
 
 
 def _losses(model: Model, tokens: torch.Tensor) -> torch.Tensor:

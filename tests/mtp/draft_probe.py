@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from contextlib import suppress
 
 VARIABLE = "DRAFT_PROBE_FILE"
 
@@ -21,8 +22,9 @@ def environment(folder):
 def read(folder):
     """By the index of the last token before the draft: (tokens, logits, graphs replayed)."""
     rounds = {}
-    with (folder / "rounds").open("rb") as file:
-        while file.peek(1):
+    # The engine may be writing one more round, past the end of an answer.
+    with (folder / "rounds").open("rb") as file, suppress(EOFError, pickle.UnpicklingError):
+        while True:
             rounds |= pickle.load(file)
     return rounds
 

@@ -6,6 +6,7 @@ from unittest import mock
 
 from galley.server.commands.serve import make_parser
 from galley.server.engine import plan
+from galley.server.engine.mtp import conflicts
 from galley.server.settings import Settings
 
 
@@ -15,6 +16,7 @@ def decide(folder, *flags, runner="V2"):
     ours, words = parser.parse_known_args([str(folder), *flags])
     with (
         mock.patch.dict(os.environ, VLLM_USE_V2_MODEL_RUNNER="1" if runner == "V2" else "0"),
+        mock.patch.object(conflicts, "HAS_TRITON", runner == "V2"),
         mock.patch.multiple(plan, enter=mock.DEFAULT, _settle_parsers=mock.DEFAULT),
     ):
         return plan.make_launch(words, parser, Settings.from_args(ours))

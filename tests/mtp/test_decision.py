@@ -12,6 +12,7 @@ from benchmarks.tiny_deepseek.model import Model
 from galley.server.engine.mtp import speculator
 from galley.server.errors import StartupError
 from tests import shapes
+from tests.mtp import families
 from tests.mtp.planning import decide, write_header
 
 DRAFT = "model.layers.2."
@@ -139,6 +140,12 @@ def test_the_anchored_window_comes_first(write):
     folder = write(shape="llama", num_nextn_predict_layers=1, **changes)
     assert k_of(folder, "--load-format", "dummy") == 1
     assert_off(folder, "anchored window", "--load-format", "dummy", "--anchored-window", "128")
+
+
+def test_a_recurrent_model_on_a_cpu_keeps_its_prefix_cache(tmp_path):
+    folder = families.write("qwen3.5", tmp_path)
+    assert_off(folder, "--no-enable-prefix-caching", runner="V1")
+    assert k_of(folder, "--no-enable-prefix-caching", runner="V1") == 1
 
 
 def test_what_does_not_conflict_leaves_it_on(write):

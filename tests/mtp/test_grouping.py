@@ -106,8 +106,7 @@ def server(request, tokenizer, tmp_path_factory):
 
 
 def summary(reasoning, content, calls):
-    """Parsers differ in the blank space that they keep around a call."""
-    return reasoning.strip(), content.strip(), [(name, json.loads(text)) for name, text in calls]
+    return reasoning, content, [(name, json.loads(text)) for name, text in calls]
 
 
 def chat(server, stream, **more):
@@ -172,12 +171,13 @@ def messages(server, stream):
 )
 def test_a_stream_joins_up_to_the_whole_answer(server, ask):
     server.say(server.answer, 1000)
-    assert ask(server, stream=False) == (THOUGHT, TALK, CALLS)
+    whole = reasoning, content, calls = ask(server, stream=False)
+    assert (reasoning, content.rstrip(), calls) == (THOUGHT, TALK, CALLS)
     rng = random.Random(0)
     uneven = iter(lambda: rng.randint(1, 6), None)
     for group in [1, 2, 3, 4, uneven, uneven, 1000] if ask is chat else [4, uneven, 1000]:
         server.say(server.answer, group)
-        assert ask(server, stream=True) == (THOUGHT, TALK, CALLS), f"in groups of {group}"
+        assert ask(server, stream=True) == whole, f"in groups of {group}"
 
 
 @given(st.lists(st.tuples(st.text(max_size=6), st.lists(st.integers(0, 370), max_size=4))))

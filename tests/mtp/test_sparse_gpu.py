@@ -40,8 +40,10 @@ def test_drafts_under_full_graphs_equal_the_eager_ones(shape, tmp_path):
             server.wait_ready()
             answers[mode] = [a for batch in batches for a in served.greedy(server, batch, ANSWER)]
         assert "step_advance" in servers["graphs"].log()
-    ours, theirs = (draft_probe.read(tmp_path / mode) for mode in modes)
+        compare(shape, *(draft_probe.read(tmp_path / mode) for mode in modes), answers)
 
+
+def compare(shape, ours, theirs, answers):
     # Rounds can be compared for as long as the two targets wrote the same text.
     lengths = [length for batch in BATCHES for length in batch]
     shared = [

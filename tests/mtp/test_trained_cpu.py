@@ -50,7 +50,7 @@ def plain(trained, prompts, tmp_path_factory):
         }
 
 
-@pytest.fixture(scope="module", params=WAYS, ids="k={}".format)
+@pytest.fixture(scope="module", params=WAYS, ids="k{}".format)
 def server(request, trained, plain):
     with serve(trained, *FLAGS, *WAYS[request.param]) as server:
         server.k = request.param

@@ -22,6 +22,7 @@ _FLAGS = (
     "kv_sharing_fast_prefill",
     "enable_trace_replay",
     "enable_dbo",
+    "use_replayssm",
     "hf_config_path",  # reaches only the target
 )
 
@@ -40,6 +41,9 @@ def with_any_mtp(launch: Launch, draft: Draft) -> Iterator[str]:
         yield "vLLM's V1 runner, the one in use here, cannot combine it with the n-gram blocker"
     if args.logits_processors and not v2_runner():
         yield "vLLM's V1 runner cannot combine it with --logits-processors"
+    # The step that saves a recurrent state for the prefix cache exists only in Triton.
+    if draft.recurrent and not HAS_TRITON and args.enable_prefix_caching is not False:
+        yield "on a CPU, a model with a recurrent state drafts only with --no-enable-prefix-caching"
     if getattr(args.structured_outputs_config, "backend", None) == "lm-format-enforcer":
         yield "the lm-format-enforcer backend does not support it"
     if isinstance(args.hf_overrides, Mapping):

@@ -4,6 +4,8 @@ Runs in the workers. vLLM moves the inputs on, maps the slots and sets the step 
 our kernel does all three, so the loops here are left with attention metadata and the model.
 """
 
+import functools
+import itertools
 from typing import Any
 
 import torch
@@ -44,6 +46,18 @@ class Speculator(mtp.MTPSpeculator):
         if self.block_tables.cp_size > 1:
             raise ValueError("The step-advance kernel does not support context parallelism.")
         self.cache = cache_map(self.block_tables, self.idx_mapping)
+
+    def _configure_decode_metadata_update(self) -> None:
+        """vLLM puts all draft steps into one graph if attention can move on without the host.
+
+        Latent FlashAttention, DeepSeek-V3's default on Hopper, lacks only the method for that.
+        """
+        for group in itertools.chain(*self.attn_groups):
+            if group.backend.get_name() == "FLASH_ATTN_MLA":
+                builder = group.get_metadata_builder()
+                builder.update_draft_decode_metadata = functools.partial(_reschedule, builder)
+                builder.supports_draft_decode_metadata_update = True
+        super()._configure_decode_metadata_update()
 
     def _multi_step_decode(
         self,
@@ -88,6 +102,22 @@ class Speculator(mtp.MTPSpeculator):
             if attn_metadata is not None:
                 self._update_draft_decode_metadata(attn_metadata, num_reqs)
             self._generate_draft(*batch, cudagraph_runtime_mode, num_speculative_steps)
+
+
+def _reschedule(builder: Any, metadata: Any) -> None:
+    """The lengths have grown in place. Only the split of the work among blocks is out of date."""
+    decode = metadata.decode
+    if decode.scheduler_metadata is not None:
+        schedule = builder._schedule_decode(
+            num_reqs=len(decode.seq_lens),
+            cu_query_lens=decode.query_start_loc,
+            max_query_len=decode.max_query_len,
+            seqlens=decode.seq_lens,
+            max_seq_len=decode.max_seq_len,
+            causal=True,
+            max_num_splits=decode.max_num_splits,
+        )
+        decode.scheduler_metadata.copy_(schedule)
 
 
 def cache_map(block_tables: Any, table_rows: torch.Tensor) -> CacheMap:

@@ -28,6 +28,7 @@ def token_by_token(parser_class: Any) -> Any:
         def __init__(self, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
             super().__init__(tokenizer, *args, **kwargs)
             self._splitter = Splitter(tokenizer)
+            self._blank: str | None = None  # what has come since a call, if it is all blank
 
         def parse_delta(
             self,
@@ -41,8 +42,18 @@ def token_by_token(parser_class: Any) -> Any:
             whole = None
             for number, (text, ids) in enumerate(pieces, 1):
                 last = finished and number == len(pieces)
-                whole = _join(whole, super().parse_delta(text, ids, *args, finished=last, **kwargs))
+                if delta := super().parse_delta(text, ids, *args, finished=last, **kwargs):
+                    self._hold_blank(delta)
+                    whole = delta if whole is None else _join(whole, delta)
             return whole
+
+        def _hold_blank(self, delta: Any) -> None:
+            """The line break between two calls is no part of an unstreamed answer."""
+            if self._blank is not None and delta.content:
+                text = self._blank + delta.content
+                self._blank, delta.content = (None, text) if text.strip() else (text, None)
+            if delta.tool_calls:
+                self._blank = ""
 
     return Stepwise
 
@@ -106,8 +117,6 @@ def _in_order(delta: Any) -> list[Any]:
 
 def _join(whole: Any, delta: Any) -> Any:
     """Two DeltaMessages as one, with one entry for each call."""
-    if whole is None or delta is None:
-        return delta if whole is None else whole
     for field in ("reasoning", "content"):
         if more := getattr(delta, field):
             setattr(whole, field, (getattr(whole, field) or "") + more)

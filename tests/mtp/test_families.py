@@ -10,19 +10,23 @@ from tests.mtp import families
 from tests.serving import serve
 from tests.shapes import gpu_flags
 
-pytestmark = [pytest.mark.gpu, pytest.mark.full]
+pytestmark = pytest.mark.full
 
+# Qwen3.5 comes in sizes that people serve on a CPU.
+NAMES = [pytest.param(n, marks=[pytest.mark.gpu] * (n != "qwen3.5")) for n in families.FAMILIES]
 PROMPT, ANSWER = 24, 48
 NEAR_TIE = 0.04  # The best logits are near 1, which bfloat16 holds to 1/128.
 
 
-@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_auto_drafts_and_the_output_is_the_models(name, tmp_path):
     family, rng = families.FAMILIES[name], random.Random(0)
     folder = families.write(name, tmp_path / "model")
     prompts = [rng.choices(range(300, 4096), k=PROMPT) for _ in range(7)]
-    flags = gpu_flags(rows_per_request=family.k + 1, cache_gb=0.5) + family.flags
-    with serve(folder, *flags, log=tmp_path / f"{name}.log") as server:
+    flags = ["--enforce-eager", "--no-enable-prefix-caching"]
+    if torch.cuda.is_available():
+        flags = gpu_flags(rows_per_request=family.k + 1, cache_gb=0.5)
+    with serve(folder, *flags, *family.flags, log=tmp_path / f"{name}.log") as server:
         drafts = served.Drafts(server, family.k)
         answers = served.greedy(server, prompts, ANSWER)
         rates = drafts.rates()
