@@ -117,7 +117,7 @@ def _image_errors() -> Iterator[None]:
 
 def _tiff_pages(image: Image.Image, file_size: int) -> list[int]:
     tag = ExifTags.Base
-    frames = []
+    frames: list[int] = []
     for frame in range(MAX_FRAMES + 1):
         try:
             image.seek(frame)

@@ -42,7 +42,7 @@ class Assembler:
             assert geometry is not None
             corners = _corners(block.box, geometry)
             content = text = block.content
-            ids = {}
+            ids: dict[str, Any] = {}
             if block.kind == "image":
                 if block.box is None or not self._wants(block.box):
                     continue

@@ -217,7 +217,7 @@ def test_it_waits_for_a_busy_server_but_not_for_ever(frontend, ocr, monkeypatch)
         assert (status, said.splitlines()[-1]) == (1, "galley: Busy.")
         monkeypatch.setattr(command, "_say", lambda *a, **k: (admission.open(), say(*a, **k)))
         status, said = ocr("a.pdf")
-        assert (status, said.splitlines()[0]) == (0, "Busy. Trying again for 300 seconds.")
+        assert (status, said.splitlines()[-1]) == (0, "Busy. Trying again for 300 seconds.")
     finally:
         admission.open()
 

@@ -116,7 +116,7 @@ def test_only_chosen_pages_are_read(sdk, script, chosen):
 
 def test_every_way_of_sending_a_file(frontend, sdk, upload):
     image = pages.picture(files.card())
-    mislabelled = uri(files.tiff([image, image]), "image/png")
+    mislabelled = uri(files.tiff([image, image], compression="tiff_lzw"), "image/png")
     (path := frontend.folder / "a scan.pdf").write_bytes(document(2))
     for source in (
         {"type": "image_url", "image_url": mislabelled},
@@ -192,10 +192,17 @@ def test_a_table_with_many_empty_cells_is_no_loop(upload, script):
     assert (outcomes(upload(document(1))), script.asked) == ([("stop", table)], [0])
 
 
+def test_a_blank_ledger_gets_through_on_the_second_try(upload, script):
+    rows = f"<tr>{'<td></td>' * 8}</tr>" * 50
+    script.answers[0] = region("table", table := f"<table>{rows}</table>") + "Signed"
+    assert outcomes(upload(document(1))) == [("stop", f"{table}\n\nSigned")]
+    assert script.asked == [0, (0, "retry")]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("settings", "length"),
-    [(None, 550), ({"max_pattern_size": 10, "min_count": 3}, 50), ({"max_pattern_size": 0}, 2000)],
+    [(None, 600), ({"max_pattern_size": 10, "min_count": 3}, 50), ({"max_pattern_size": 0}, 2000)],
 )
 def test_the_detector_ends_a_chat_and_says_so(frontend, script, stream, settings, length):
     script.answers[None] = LOOP
@@ -320,3 +327,10 @@ def test_the_route_is_documented(frontend):
     bodies = operation["requestBody"]["content"]
     assert "document" in bodies["application/json"]["schema"]["properties"]
     assert "file" in bodies["multipart/form-data"]["schema"]["properties"]
+
+
+def test_a_model_without_ocr_says_which_to_serve(frontend, upload, monkeypatch):
+    monkeypatch.setattr(frontend.front.app.state.gateway, "ocr", None)
+    reply = upload(document(1))
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "unsupported_model")
+    assert "granite-docling" in reply.text
