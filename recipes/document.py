@@ -19,6 +19,7 @@ DECIMAL = re.compile(r"[-+]?\d+")
 # Pasted from a page or a word processor. Inside a value, other odd characters are the user's own.
 INDENT = re.compile("^[ \u00a0]+|(?<=:)\u00a0+", re.MULTILINE)
 TRAILING = re.compile("[ \t\u00a0]+$", re.MULTILINE)
+ADVICE = {"'\\t'": "Use spaces, not tabs.", "'`'": "Remove the backticks that came with a paste."}
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ def read(path: Path) -> Document:
         mark = error.problem_mark
         if error.context_mark and "while scanning" in (error.context or ""):
             mark = error.context_mark  # Where the unfinished key or quotation began.
-        tab = "'\\t'" in (error.problem or "")
-        advice = "Use spaces, not tabs." if tab else "Check its indentation, colon and quotes."
+        known = (tip for sign, tip in ADVICE.items() if sign in (error.problem or ""))
+        advice = next(known, "Check its indentation, colon and quotes.")
         line = mark.line + 1 if mark else 1
         raise _error(path, line, f"not valid YAML ({error.problem}). {advice}") from None
     except yaml.reader.ReaderError as error:
@@ -111,6 +112,12 @@ class _Reader:
             if name in result:
                 first = self.lines[*key, name]
                 raise self._error(left, f"`{name}` is already set on line {first}. Keep one.")
+            # YAML reads nothing as null, and null would take the built-in section away.
+            if right.value == "" and right.tag.endswith(":null"):
+                advice = (
+                    "Give it a value, delete the line, or write `null` to take the setting away."
+                )
+                raise self._error(left, f"`{name}` is empty. {advice}")
             self.lines[*key, name] = left.start_mark.line + 1
             result[name] = self.value(right, (*key, name))
         return result

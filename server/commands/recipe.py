@@ -1,6 +1,7 @@
 """`galley recipe MODEL`: what would be applied, and where each value comes from."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -35,6 +36,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"model": args.model, "recipe": recipe.name, "values": rows}, indent=2))
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A prompt may not fit the locale.
     print(f"{args.model}: recipe {recipe.name}\n\n{_table(rows)}")
     if not recipe.has_template:
         print(

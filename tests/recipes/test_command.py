@@ -1,6 +1,7 @@
 """`galley recipe`, as a process."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -15,9 +16,9 @@ main()
 """
 
 
-def galley(*words):
+def galley(*words, **env):
     command = [sys.executable, "-c", SCRIPT, "recipe", *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True)
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
 
 
 def test_it_shows_each_value_with_its_origin_and_source(tmp_path):
@@ -46,6 +47,15 @@ def test_a_model_with_no_template_is_told_how_to_get_one(tmp_path):
     write(tmp_path, **FAMILIES["llama"])
 
     assert "--chat-template FILE" in galley(tmp_path).stdout
+
+
+def test_a_value_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    write(tmp_path, **FAMILIES["smollm2"])
+    (tmp_path / "own.yaml").write_text("template_kwargs: {name: Zoë}")
+
+    done = galley(tmp_path, GALLEY_RECIPE=tmp_path / "own.yaml", PYTHONIOENCODING="ascii")
+
+    assert "Zo\\xeb" in done.stdout
 
 
 def test_a_failure_is_one_line(tmp_path):

@@ -69,6 +69,8 @@ def test_every_key_is_in_a_kept_file_and_in_the_manual():
         ("max_model_len: 4096", 1, "vLLM's flags go under `engine:`"),
         ("mtp:\n  token: 3", 2, "Did you mean `tokens`?"),
         ("mtp: 3", 1, "`key: value` lines"),
+        ("mtp: null\ndefaults:\n#  top_p: 1\n", 2, "`defaults` is empty"),
+        ("```yaml\nmtp: null\n```", 1, "Remove the backticks"),
         ("thinking: null\nengine:\n  --chat-template: a.jinja", 3, "Use `template:`"),
         ("engine:\n  revision: v2", 2, "on the command line"),
         ("environment:\n  A=B: 1", 2, "not a variable's name"),
