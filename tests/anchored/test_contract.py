@@ -144,3 +144,5 @@ def test_unlimited_ocr_gets_its_window_from_the_recipe_alone(plan, tmp_path):
         plan("--recipe", "none", model=model)
     launch, config = plan(model=model)
     assert launch.plugins["anchored"]["window"] == config.model_config.rswa_window == 128
+    encoder = config.model_config.multimodal_config.mm_encoder_attn_backend
+    assert encoder in current_platform.get_supported_vit_attn_backends()

@@ -1,6 +1,7 @@
 """Unlimited-OCR's architecture, with random weights and no flag about its window."""
 
 import pytest
+from PIL import Image
 
 from tests import shapes
 from tests.ocr_engine import chat
@@ -38,7 +39,8 @@ def test_chat_runs_past_the_window(server, pages, task, image_tokens):
 
 def test_the_ocr_route_runs_past_the_window(server):
     before = server.metric("vllm:generation_tokens_total")
-    reply = server.http.post("/v1/ocr", json={"document": chat.blank(620, 877)})
+    scan = Image.effect_noise((620, 877), 80)  # a blank page would never reach the model
+    reply = server.http.post("/v1/ocr", json={"document": chat.image(scan)})
     assert reply.status_code == 200, reply.text
     (page,) = reply.json()["pages"]
     assert page["finish_reason"] != "error"

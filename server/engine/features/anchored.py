@@ -30,7 +30,11 @@ def configure(launch: Launch) -> None:
     if args.enable_prefix_caching is not False:
         args.enable_prefix_caching = False
         launch.note("engine.enable_prefix_caching", False, "off under the anchored window")
-    if not current_platform.is_cpu() and _attention_config(launch).backend is None:
+    if current_platform.is_cpu():
+        if "vision_config" in launch.checkpoint.config and args.mm_encoder_attn_backend is None:
+            # vLLM gives Unlimited-OCR's encoder FlashAttention even here.
+            launch.set("mm_encoder_attn_backend", "TORCH_SDPA", "the only one on a CPU")
+    elif _attention_config(launch).backend is None:
         launch.set("attention_backend", BACKEND, ORIGIN)
     launch.enable("anchored", window=window, kernels=launch.settings.kernels)
     launch.note("anchored_window", window, _source(launch))
