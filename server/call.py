@@ -21,6 +21,7 @@ class Call:
     id: str
     http: Request | None = None
     prompt_field: str = "messages"
+    # Short and all text, so that it can be rendered on the event loop.
     small: bool = False
     # The reply's own headers.
     headers: dict[str, str] = field(default_factory=dict)

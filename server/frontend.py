@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from galley.server.api.shortcut import with_shortcut
 from galley.server.app import create_app
 from galley.server.gateway import Gateway
 from galley.server.guards.settings import GuardSettings
@@ -44,7 +45,8 @@ class Frontend:
         self.guards = Guards(guard_settings, None if settings.uds else settings.host)
         self.app = create_app(docs=not settings.disable_fastapi_docs)
         self._health = self.app.state.health
-        self._http = HttpServer(self.guards.wrap(self.app), self.guards.protocol, settings)
+        guarded = self.guards.wrap(with_shortcut(self.app))
+        self._http = HttpServer(guarded, self.guards.protocol, settings)
         self._serving: asyncio.Task[None] | None = None
         self._running: Running | None = None
         self.stopping = asyncio.Event()

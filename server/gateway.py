@@ -47,6 +47,7 @@ class Gateway:
         check_request(shape, body, self.guards.limits, self._facts)
         if kind != "detokenize":
             images = await inline_media(shape, body, self.guards.fetcher, self.guards.limits)
+            call.small = call.small and _all_text(body.get(call.prompt_field))
             self._apply_recipe(shape, body, images, call)
         if kind in ("chat", "completion"):
             body.setdefault("request_id", call.id)
@@ -131,6 +132,14 @@ def _in_chat_terms(kind: str, body: Json, recipe: Recipe) -> Json:
             terms["chat_template_kwargs"] = {"enable_thinking": thinking != "disabled"} | kwargs
         return terms
     return body
+
+
+def _all_text(prompt: Any) -> bool:
+    """A few bytes can name a large image or sound."""
+    turns = (turn for turn in prompt if isinstance(turn, dict)) if isinstance(prompt, list) else ()
+    return all(
+        isinstance(turn.get(key), str | None) for turn in turns for key in ("content", "output")
+    )
 
 
 def _inside(body: Json, outer: str, inner: str) -> Any:

@@ -19,6 +19,8 @@ from galley.server.settings import Settings
 
 # The key in a request's scope of the function that writes one chunk past the ASGI stack.
 WRITE = "galley.write"
+# And of the one that sends the reply's head together with the body that follows at once.
+HOLD_HEAD = "galley.hold_head"
 BACKLOG = 8192
 # Longer than the idle time of common load balancers, which would otherwise reuse a closed socket.
 KEEP_ALIVE_SECONDS = 75
@@ -105,6 +107,10 @@ def _with_direct_writes(base: Any) -> type[asyncio.Protocol]:
         def on_message_begin(self) -> None:
             super().on_message_begin()
             self.scope[WRITE] = self._write_chunk
+            self.scope[HOLD_HEAD] = self._hold_head
+
+        def _hold_head(self) -> None:
+            self._answering.transport = _HeldHead(self._answering)
 
         def _write_chunk(self, data: bytes) -> bool:
             transport = self.transport
@@ -116,6 +122,25 @@ def _with_direct_writes(base: Any) -> type[asyncio.Protocol]:
             return True
 
     return Protocol
+
+
+class _HeldHead:
+    """Stands in for a reply's transport for two writes, and makes them one packet."""
+
+    def __init__(self, cycle: Any) -> None:
+        self._cycle = cycle
+        self._transport = cycle.transport
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if not self._head:
+            self._head = data
+            return
+        self._cycle.transport = self._transport
+        self._transport.write(self._head + data)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 def _bind_path(path: str) -> socket.socket:

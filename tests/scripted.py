@@ -100,11 +100,13 @@ class Source:
         self.may_load = threading.Event()
 
     def load(self):
+        from vllm import envs
         from vllm.v1.engine.core_client import EngineCoreClient
 
         from galley.server.engine import plan, start
 
         self.may_load.wait()
+        envs.disable_envs_cache()  # another server may be running in this process
         launch = plan.make_launch(*self._arguments)
         with mock.patch.object(EngineCoreClient, "make_async_mp_client", return_value=self._core):
             return start.Running(launch, plan.make_config(launch))

@@ -58,6 +58,8 @@ class Backend:
 
     async def chat(self, body: Json, call: Call) -> Json | Events:
         self._check_tool_choice(body)
+        if "max_tokens" in body:  # pydantic would warn at each read that it is deprecated
+            body.setdefault("max_completion_tokens", body["max_tokens"])
         handler = self.handlers.chat
         result = await _run(handler.create_chat_completion, ChatCompletionRequest, body, call)
         return _completion(handler, result, call)
@@ -151,7 +153,8 @@ def _join_earlier_turns(items: Any) -> None:
 def _completion(handler: Any, result: Any, call: Call) -> Json | Events:
     if isinstance(result, AsyncGenerator):
         return _events(result, call, None)
-    return conform.reply(handler.tidy(result.model_dump()), call.drafts)
+    data = result if isinstance(result, dict) else handler.tidy(result.model_dump())
+    return conform.reply(data, call.drafts)
 
 
 def _response_event(item: Any, call: Call) -> bytes:

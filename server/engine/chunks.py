@@ -1,4 +1,4 @@
-"""Serialises the common stream (one choice, no logprobs) without a pydantic object per token.
+"""Serialises the common reply (one choice, no logprobs) without pydantic objects.
 
 The bytes equal those of vLLM's generators after `conform.chunk`; a test holds them to that.
 """
@@ -17,6 +17,34 @@ DONE = b"data: [DONE]\n\n"
 
 def event(data: Json) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(data)
+
+
+def whole_chat(
+    request_id: str, model: str, role: str, result: Any, fingerprint: str | None
+) -> Json:
+    """An unstreamed reply, with its keys in vLLM's order."""
+    output = result.outputs[0]
+    prompt, reply = len(result.prompt_token_ids), len(output.token_ids)
+    choice = {
+        "index": 0,
+        "message": {"role": role, "content": output.text, "refusal": None},
+        "logprobs": None,
+        "finish_reason": output.finish_reason,
+        "stop_reason": output.stop_reason,
+    }
+    return {
+        "id": request_id,
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [choice],
+        "system_fingerprint": fingerprint,
+        "usage": {
+            "prompt_tokens": prompt,
+            "total_tokens": prompt + reply,
+            "completion_tokens": reply,
+        },
+    }
 
 
 class Chunks:

@@ -103,11 +103,14 @@ class Engine(AsyncLLM):
     def _register_and_watch(self, request: Any, *rest: Any) -> None:
         """Report a loop as a stop string, so that vLLM ends, frees and counts the request."""
         self._register(request, *rest)
+        state = self.output_processor.request_states[request.request_id]
+        # The watchdog reads it.
+        state.has_grammar = request.sampling_params.structured_outputs is not None
         settings = CALL.get().repetition
         if not settings or not settings.get("max_pattern_size"):
             return
         feed = Detector(**settings).feed
-        detokenizer = self.output_processor.request_states[request.request_id].detokenizer
+        detokenizer = state.detokenizer
         update = detokenizer.update
 
         def watched(token_ids: list[int], stopped: bool) -> str | None:

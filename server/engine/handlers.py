@@ -13,13 +13,20 @@ from vllm.entrypoints.serve.utils.api_utils import should_include_usage
 from galley.server import conform
 from galley.server.call import CALL, Events, Json
 from galley.server.engine import errors
-from galley.server.engine.chunks import DONE, ChatChunks, Chunks, ParsedChatChunks, event
+from galley.server.engine.chunks import (
+    DONE,
+    ChatChunks,
+    Chunks,
+    ParsedChatChunks,
+    event,
+    whole_chat,
+)
 
 Outputs = AsyncGenerator[Any, None]
 
 
 class _Streaming:
-    """What the handlers share. `fast` is off only in the test that compares the two paths."""
+    """What the handlers share. Without `fast`, every reply takes vLLM's generators."""
 
     fast = True
     show_metrics = False
@@ -101,12 +108,7 @@ class Chat(_Streaming, OpenAIServingChat):
     def chat_completion_stream_generator(
         self, request: Any, outputs: Outputs, request_id: str, model: str, *rest: Any, **more: Any
     ) -> Events:
-        if (
-            not self._is_common(request)
-            or request.logprobs
-            or request.return_prompt_text
-            or self.enable_log_outputs
-        ):
+        if not self._is_common(request):
             stock = super().chat_completion_stream_generator
             return self._general(stock(request, outputs, request_id, model, *rest, **more))
         role = self.get_chat_request_role(request)
@@ -116,6 +118,29 @@ class Chat(_Streaming, OpenAIServingChat):
         return self._fast(
             request, outputs, ParsedChatChunks(request_id, model, role, request, parser)
         )
+
+    async def chat_completion_full_generator(
+        self, request: Any, outputs: Outputs, request_id: str, model: str, *rest: Any, **more: Any
+    ) -> Any:
+        if not self._is_common(request) or more["parser"] is not None:
+            stock = super().chat_completion_full_generator
+            return await stock(request, outputs, request_id, model, *rest, **more)
+        (result,) = [result async for result in outputs]
+        role = self.get_chat_request_role(request)
+        return whole_chat(request_id, model, role, result, self.system_fingerprint)
+
+    def _is_common(self, request: Any) -> bool:
+        return super()._is_common(request) and not (
+            request.logprobs
+            or request.prompt_logprobs is not None
+            or request.return_prompt_text
+            or self.enable_log_outputs
+        )
+
+    def _make_parser(self, request: Any, *rest: Any) -> Any:
+        if self.fast and not self._needs_parser(request):
+            return None
+        return super()._make_parser(request, *rest)
 
     def _needs_parser(self, request: Any) -> bool:
         parser = self.parser_cls

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
+from vllm.renderers.hf import HfRenderer
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from galley.server.call import CALL, Json
@@ -27,7 +27,7 @@ class Renderer(OnlineRenderer):
         self._uses_jinja = isinstance(self.renderer, HfRenderer)
         self.can_chat: bool = recipe.has_template or self.use_harmony or not self._uses_jinja
         if self._uses_jinja and not self.trust_request_chat_template:
-            _inline_if_small(self.renderer, "_apply_chat_template_async", safe_apply_chat_template)
+            _inline_if_small(self.renderer, "render_chat_async", self.renderer.render_chat)
         _inline_if_small(self.renderer, "_tokenize_prompt_async", self.renderer._tokenize_prompt)
 
     async def preprocess_chat(
@@ -61,6 +61,7 @@ def _plain(message: Json) -> Json:
 
 
 def _inline_if_small(renderer: Any, name: str, function: Callable[..., Any]) -> None:
+    """`name` is a coroutine that does the work of `function` in tasks and threads."""
     in_thread: Callable[..., Awaitable[Any]] = getattr(renderer, name)
 
     async def run(*args: Any, **keywords: Any) -> Any:

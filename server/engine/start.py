@@ -6,7 +6,9 @@ import logging
 from collections.abc import MutableSequence
 from typing import Any
 
+from vllm import envs
 from vllm.entrypoints.cli.serve import run_headless
+from vllm.utils.async_utils import cancel_task_threadsafe
 from vllm.utils.gc_utils import freeze_gc_heap
 
 from galley.server.call import Call
@@ -71,6 +73,8 @@ class Running:
         ranks = len(self.engine.engine_core.engine_ranks_managed)
         body = {"prompt": [[0]] * ranks, "max_tokens": 2, "temperature": 0, "ignore_eos": True}
         await self.backend.completion(body, Call("warm-up"))
+        # Otherwise vLLM reads a variable for every token.
+        envs.enable_envs_cache()
         freeze_gc_heap()
 
     async def log_stats(self) -> None:
@@ -84,6 +88,10 @@ class Running:
 
             # The process ends without its atexit hooks, which would send the last spans.
             getattr(get_tracer_provider(), "force_flush", lambda _: None)(FLUSH_MILLISECONDS)
+        envs.disable_envs_cache()
+        if self.engine.output_handler is not None:
+            # It would log the engine's exit as a failure.
+            cancel_task_threadsafe(self.engine.output_handler)
         self.engine.shutdown(timeout=timeout)
 
     async def _prove_plugins(self, launch: Launch) -> None:

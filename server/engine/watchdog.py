@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import MutableSequence
+from collections.abc import Collection, MutableSequence
 from typing import Any
 
 TICK = 0.25
@@ -52,21 +52,23 @@ class Watchdog:
         return outputs
 
     def _longest_wait(self, now: float) -> float:
-        busy = self._busy_ranks()
-        for rank in busy:
+        states = self._engine.output_processor.request_states
+        for rank in self._ranks_of(states):
             self._busy_since.setdefault(rank, now)
+        # A request may wait long for its grammar to compile while all is well.
+        due = {name for name, s in states.items() if not (s.is_prefilling and s.has_grammar)}
+        busy = self._ranks_of(due)
         # Clients that give up take their work with them. Only an answer clears the suspicion.
         if (idle := self._busy_since.keys() - busy) and (self._ping is None or self._ping.done()):
             self._ping = asyncio.create_task(self._clear_if_answering(idle))
         waits = (now - max(since, self._progress[rank]) for rank, since in self._busy_since.items())
         return max(waits, default=0.0)
 
-    def _busy_ranks(self) -> set[int]:
+    def _ranks_of(self, running: Collection[str]) -> set[int]:
         core = self._engine.engine_core
-        if not self._engine.output_processor.has_unfinished_requests():
+        if not running:
             return set()
         if (placed := getattr(core, "reqs_in_flight", None)) is not None:
-            running = self._engine.output_processor.request_states
             return {int.from_bytes(at, "little") for name, at in placed.items() if name in running}
         return {core.engine_ranks_managed[0]}
 

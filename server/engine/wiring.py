@@ -86,6 +86,7 @@ class Handlers:
         self.chat.parser_cls = token_by_token(self.chat.parser_cls)
         self.messages.parser_cls = token_by_token(self.messages.parser_cls)
         self.responses.parser = token_by_token(self.responses.parser)
+        self.chat.fast = self.completion.fast = not args.enable_return_routed_experts
         self.chat.show_metrics = self.completion.show_metrics = (
             args.enable_per_request_metrics or "per_request_spec_decode_metrics" in launch.given
         )

@@ -1,6 +1,7 @@
 """The fast path sends the bytes that vLLM's own generators would."""
 
 import itertools
+import json
 import re
 from unittest import mock
 
@@ -8,6 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from galley.server.call import SMALL_BODY
+from galley.server.engine import handlers
 from tests.replies import events, joined
 from tests.scripted import scripted
 
@@ -54,6 +57,29 @@ def test_text(plain, route, body, more, group):
     fast, general = both_ways(plain, route, {"max_tokens": 99} | body | more)
 
     assert fast == general
+
+
+@pytest.mark.parametrize("more", [{}, {"max_tokens": 5}, {"stop": ["界"]}, {"stop": ["A"]}])
+def test_an_unstreamed_reply(plain, more):
+    plain.say('A "b"\\\n世界🙂\0', 2)
+    handler, replies = plain.backend.handlers.chat, []
+    for fast in (True, False):
+        taken = mock.patch.object(handlers, "whole_chat", wraps=handlers.whole_chat)
+        with mock.patch.object(handler, "fast", fast), taken as fast_path:
+            reply = plain.http.post(CHAT, json=HELLO | more, headers={"x-request-id": "same"})
+        assert (reply.status_code, fast_path.called) == (200, fast)
+        replies.append(re.sub(r'"created":\d+', "0", reply.text))
+
+    assert replies[0] == replies[1]
+
+
+def test_a_small_request_is_rendered_as_a_large_one_is(plain):
+    body = json.dumps(HELLO | TOOLS)
+    plain.http.post(CHAT, content=body)
+    inline = plain.prompt
+    plain.http.post(CHAT, content=body + " " * SMALL_BODY)
+
+    assert plain.prompt == inline
 
 
 @pytest.mark.parametrize("group", [1, 7])

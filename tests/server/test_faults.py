@@ -113,6 +113,19 @@ def test_a_stall_is_noticed_even_if_every_client_gives_up(model):
         assert exit_code(server) == 1
 
 
+def test_a_grammar_that_compiles_for_long_is_no_stall_while_the_engine_answers(model):
+    with scripted(model, "--stall-timeout", "1.5") as server:
+        server.say("{}", 3)
+        server.core.pause = 2.5
+        body = HELLO | {"response_format": {"type": "json_object"}}
+
+        assert server.http.post(CHAT, json=body).status_code == 200
+
+        server.core.frozen = True
+
+        assert "no progress" in refusal(server.http.post(CHAT, json=body), 503)["message"]
+
+
 def test_neither_rest_nor_a_long_reply_is_a_stall(model):
     with scripted(model, "--stall-timeout", "1.5") as server:
         time.sleep(2)
