@@ -27,6 +27,10 @@ variants:
 
   - name: smollm2
     when: {template_has: [SmolLM]}
+    tool_parser: hermes
+    tool_template: tools_by_example
     defaults: {temperature: 0.2, top_p: 0.9}
     sources:
+      tool_parser: Galley's own
+      tool_template: Galley's own
       other: the usage example at huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct

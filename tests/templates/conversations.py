@@ -22,3 +22,7 @@ CALLS = [
     said("tool", "sun", tool_call_id="call1"),
     said("tool", "rain", tool_call_id="call2"),
 ]
+HERMES_CALLS = (
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>'
+)

@@ -9,7 +9,7 @@ from vllm.renderers.hf import _detect_content_format
 from vllm.tool_parsers import ToolParserManager
 
 from galley import templates
-from tests.templates.conversations import CALLS, CHAT, TOOLS, said
+from tests.templates.conversations import CALLS, CHAT, HERMES_CALLS, TOOLS, said
 
 BOS, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 LISTING = (
@@ -47,6 +47,16 @@ ONE_CALL = (
     "{{ raise_exception('One call at a time') if m.tool_calls | length > 1 }}"
     "{{ m.tool_calls[0].function.arguments.city if m.tool_calls else m.content }};{% endfor %}"
 )
+EXAMPLES = (
+    "You can call these functions. If none of them helps, answer directly.\n"
+    "get_population(country: string): Get the population of a country\n"
+    "set_timer(minutes: integer): Set a timer\nweather(city: string): Today's sky\n;"
+    "user:Good morning!;assistant:Good morning! How can I help?;user:Set a timer for 5 minutes.;"
+    'assistant:<tool_call>\n{"name": "set_timer", "arguments": {"minutes": 5}}\n</tool_call>;'
+    "user:Write a line about the sea.;assistant:The waves roll in, one after another.;"
+    "user:How many people live in Peru?;assistant:<tool_call>\n"
+    '{"name": "get_population", "arguments": {"country": "Peru"}}\n</tool_call>;'
+)
 GOLDEN = [
     ("raw", [said("user", PAGE)], {}, BOS + PAGE),
     ("raw", CHAT, {}, f"{BOS}Be brief.HiYes?Bye"),
@@ -78,6 +88,21 @@ GOLDEN = [
         {},
         "user:Rome or Köln?;assistant:Köln;tool:rain;assistant:Rome;user:And?;",
     ),
+    (
+        "tools_by_example",
+        CHAT[:2],
+        {"tools": TOOLS},
+        f"system:Be brief.\n\n{EXAMPLES}user:Hi;",
+    ),
+    (
+        "tools_by_example",
+        CALLS,
+        {"tools": TOOLS},
+        f'system:{EXAMPLES}user:Result: {{"population": 34000000}};'
+        "assistant:34000000 people live in Peru.;"
+        f"user:Rome or Köln?;assistant:{HERMES_CALLS};user:Result: sun\nResult: rain;",
+    ),
+    ("tools_by_example", CHAT[:2], {}, "system:Be brief.;user:Hi;"),
 ]
 
 
