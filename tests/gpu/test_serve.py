@@ -191,7 +191,7 @@ def limited(field, count):
 )
 def test_the_v2_runners_tables_are_filled_but_never_overrun(server, field, limit, fatal):
     for count in (limit + 1, fatal):
-        with pytest.raises(openai.BadRequestError, match=str(limit)) as refusal:
+        with pytest.raises(openai.BadRequestError, match=f"{limit:,}") as refusal:
             generate(server, **limited(field, count))
         assert refusal.value.param == field
 
