@@ -24,12 +24,15 @@ def gpu_flags(streams: int, length: int, *, compiled: bool = False) -> list[str]
 
 
 def greedy(server: Server, prompts: Tokens, count: int) -> list[list[int]]:
+    return sample(server, prompts, count, temperature=0)
+
+
+def sample(server: Server, prompts: Tokens, count: int, **fields: float) -> list[list[int]]:
     reply = server.client.completions.create(
         model=server.model,
         prompt=prompts,
         max_tokens=count,
-        temperature=0,
-        extra_body={"ignore_eos": True, "return_token_ids": True},
+        extra_body={"ignore_eos": True, "return_token_ids": True, **fields},
     )
     return [choice.token_ids for choice in sorted(reply.choices, key=lambda each: each.index)]
 

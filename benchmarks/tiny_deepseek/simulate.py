@@ -56,6 +56,20 @@ def share_chosen(model: Model, prompts: Tokens, answers: Tokens) -> float:
     return (choices.cpu() == torch.tensor(answers)).float().mean().item()
 
 
+def sampling_error(
+    model: Model, prompts: Tokens, answers: Tokens, temperature: float, top_k: int
+) -> float:
+    """In standard deviations: how much likelier the answers are than true samples would be."""
+    texts = [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]
+    logits = _logits(model, texts, 0)[0][:, len(prompts[0]) - 1 : -1].cpu() / temperature
+    cut = logits.topk(top_k).values[..., -1:]
+    chances = logits.masked_fill(logits < cut, -torch.inf).softmax(-1)
+    # Scored by the logit, which stays finite where rounding lets in a token from below the cut.
+    mean = (chances * logits).sum(-1, keepdim=True)
+    drawn = logits.gather(-1, torch.tensor(answers)[..., None])
+    return ((drawn - mean).sum() / (chances * (logits - mean) ** 2).sum().sqrt()).item()
+
+
 @torch.no_grad()
 def greedy(model: Model, prompts: Tokens, count: int) -> list[list[int]]:
     tokens = torch.tensor(prompts, device=model.lm_head.weight.device)

@@ -74,7 +74,7 @@ SIZES = {
     "gpu": Size(
         _config(width=256, depth=61, with_experts=4, heads=4, vocab_size=4096),
         device="cuda",
-        steps=1500,
+        steps=900,
         batch=16,
         length=320,
         learning_rate=1.5e-3,

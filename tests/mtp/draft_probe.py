@@ -1,42 +1,58 @@
-"""A vLLM plugin for tests. It writes down each round of drafting, which no reply shows."""
+"""A vLLM plugin for tests. It writes down each round of drafting, which no reply shows.
+
+It can also hand the drafting to vLLM's own eager loop, so that one engine gives both sides of a
+comparison from the same target.
+"""
 
 import os
 import pickle
 from contextlib import suppress
+from pathlib import Path
 
-VARIABLE = "DRAFT_PROBE_FILE"
-
-
-def environment(folder):
-    """For a server that should write its rounds into `folder`."""
-    package = folder / "draft_probe-0.dist-info"
-    package.mkdir(parents=True)
-    (package / "METADATA").write_text("Name: draft-probe\nVersion: 0\n")
-    entry = "[vllm.general_plugins]\ndraft_probe = tests.mtp.draft_probe:register\n"
-    (package / "entry_points.txt").write_text(entry)
-    root = os.path.abspath(f"{__file__}/../../..")
-    path = filter(None, [str(folder), root, os.environ.get("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(path), VARIABLE: str(folder / "rounds")}
+VARIABLE = "DRAFT_PROBE_FOLDER"
 
 
-def read(folder):
-    """By the index of the last token before the draft: (tokens, logits, graphs replayed)."""
-    rounds = {}
-    # The engine may be writing one more round, past the end of an answer.
-    with (folder / "rounds").open("rb") as file, suppress(EOFError, pickle.UnpicklingError):
-        while True:
-            rounds |= pickle.load(file)
-    return rounds
+class Probe:
+    def __init__(self, folder):
+        self.folder = folder
+        package = folder / "draft_probe-0.dist-info"
+        package.mkdir(parents=True)
+        (package / "METADATA").write_text("Name: draft-probe\nVersion: 0\n")
+        entry = "[vllm.general_plugins]\ndraft_probe = tests.mtp.draft_probe:register\n"
+        (package / "entry_points.txt").write_text(entry)
+        path = [str(folder), str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+        self.environment = {
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
+            VARIABLE: str(folder),
+        }
+        self.begin("warm-up")
+
+    def begin(self, name):
+        """Later rounds go under this name. One that starts with "eager" runs vLLM's eager loop."""
+        (self.folder / "next").write_text(name)
+        (self.folder / "next").replace(self.folder / "current")
+
+    def rounds(self, name):
+        """By the index of the last token before the draft: (tokens, logits, graph kinds used)."""
+        rounds = {}
+        # The engine may be writing one more round, past the end of an answer.
+        with (self.folder / name).open("rb") as file, suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                rounds |= pickle.load(file)
+        return rounds
 
 
 def register():
     import torch
-    from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator
+    from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
+    from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as loop
 
-    drafter, graphs = speculator.TargetDependentARSpeculator, speculator.SpeculatorCudaGraphManager
+    drafter, graphs = loop.TargetDependentARSpeculator, loop.SpeculatorCudaGraphManager
     create, compute, propose = drafter.__init__, drafter.compute_draft_logits, drafter.propose
-    replay = graphs.run_fullgraph
-    replays = []
+    launchers = {n: getattr(loop, n) for n in ("prepare_decode_inputs", "update_draft_inputs")}
+    assert all(launcher.__module__ == loop.__name__ for launcher in launchers.values())
+    replay, replayed = graphs.run_fullgraph, set()
+    folder = Path(os.environ[VARIABLE])
 
     def __init__(self, *args, **kwargs):
         create(self, *args, **kwargs)
@@ -51,17 +67,23 @@ def register():
         return logits
 
     def run_fullgraph(self, *args):
-        replays.append(self)
+        replayed.add(self)
         return replay(self, *args)
 
     def recorded(self, *args, **kwargs):
-        replays.clear()
+        name = (folder / "current").read_text()
+        if name.startswith("eager"):
+            self.__class__ = MTPSpeculator
+            vars(loop).update(launchers)
+            for manager in (self.prefill_cudagraph_manager, self.decode_cudagraph_manager):
+                manager._graphs_captured = False
+        replayed.clear()
         drafts = propose(self, *args, **kwargs)
-        if not kwargs.get("dummy_run"):
+        if name != "warm-up":
             last = self.sample_src_positions - (self.num_speculative_steps - 1)
-            logits, used = self.logits.cpu().numpy(), len(set(replays))
+            logits, used = self.logits.cpu().numpy(), len(replayed)
             rows = enumerate(zip(last.tolist(), drafts.tolist(), strict=False))
-            with open(os.environ[VARIABLE], "ab") as file:
+            with (folder / name).open("ab") as file:
                 pickle.dump({at: (tokens, logits[:, i], used) for i, (at, tokens) in rows}, file)
         return drafts
 

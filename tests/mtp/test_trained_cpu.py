@@ -51,8 +51,9 @@ def plain(trained, prompts, tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=WAYS, ids="k{}".format)
-def server(request, trained, plain):
-    with serve(trained, *FLAGS, *WAYS[request.param]) as server:
+def server(request, trained, plain, tmp_path_factory):
+    log = tmp_path_factory.mktemp("server") / "server.log"
+    with serve(trained, *FLAGS, *WAYS[request.param], log=log) as server:
         server.k = request.param
         yield server
 
@@ -103,6 +104,15 @@ def test_greedy_output_is_that_without_mtp(server, model, prompts, plain):
     assert rates[0] > 0.4
     assert rates[-1] > 0.1
     assert server.metric("galley_mtp_mean_accepted_length") > 1.4
+
+
+def test_samples_keep_the_models_distribution(server, model, prompts, plain):
+    sampling = {"temperature": 0.7, "top_k": 20}
+    answers = served.sample(server, prompts, ANSWER, **sampling)
+    assert abs(simulate.sampling_error(model, prompts, answers, **sampling)) < 4.5
+    assert abs(simulate.sampling_error(model, prompts, answers, 1.0, 20)) > 4.5
+    answers = served.sample(server, prompts[:4], ANSWER, temperature=1.5, top_p=0.001)
+    assert_same_but_for_near_ties(model, prompts[:4], answers, plain["answers"][:4])
 
 
 def test_drafting_stops_at_the_end_of_the_context(server, trained, model):

@@ -24,6 +24,7 @@ ENGINES = {
     "fp8": FLAGS,
     "fp8-plain-draft": FLAGS,
 }
+ENV = {"VLLM_USE_DEEP_GEMM": "0"}  # It takes minutes to compile its FP8 kernels.
 
 
 class Fleet:
@@ -36,7 +37,7 @@ class Fleet:
                 copy = checkpoint.copy_in_fp8(trained, scratch / name, draft_too=name == "fp8")
                 self.folders[name] = copy
             log = scratch / f"{name}.log"
-            started = serve(self.folders[name], *ENGINES[name], wait=False, log=log)
+            started = serve(self.folders[name], *ENGINES[name], env=ENV, wait=False, log=log)
             self.servers[name] = stack.enter_context(started)
         self.prompts = corpus.held_out_prompts(trained, STREAMS, PROMPT)
         self.model = functools.cache(lambda name: checkpoint.load(self.folders[name], "cuda"))
@@ -80,6 +81,15 @@ def test_greedy_output_is_that_without_mtp(fleet, name, k):
     assert rates == pytest.approx(simulated, abs=0.02)
     assert rates[0] > 0.6
     assert ("step_advance" in fleet[name].log()) == (k > 1)
+
+
+@pytest.mark.parametrize("name", ["k3"])
+def test_samples_keep_the_models_distribution(fleet, name):
+    sampling = {"temperature": 0.7, "top_k": 20}
+    answers = served.sample(fleet[name], fleet.prompts, ANSWER, **sampling)
+    error = simulate.sampling_error(fleet.model("off"), fleet.prompts, answers, **sampling)
+    print(f"samples lie {error:.1f} deviations from the expected likelihood")
+    assert abs(error) < 4.5
 
 
 @pytest.mark.parametrize("name", ["k3"])

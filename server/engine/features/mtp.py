@@ -107,7 +107,7 @@ def _follow(launch: Launch, config: dict[str, Any]) -> None:
     if model not in (None, launch.args.model) or not (is_mtp or method is None):
         # A draft that is not in this checkpoint is vLLM's to check.
         launch.set("speculative_config", config, origin)
-        _count_drafts(launch)
+        _support_drafts(launch)
         if is_mtp:
             launch.stat_loggers.append(AcceptanceMonitor)
             launch.note("mtp", config.get("num_speculative_tokens", "on"), f"drafts by {model}")
@@ -165,7 +165,7 @@ def _switch_on(launch: Launch, found: Draft, config: dict[str, Any], origin: str
     launch.set("speculative_config", config, origin)
     launch.note("mtp", k, origin)
     launch.stat_loggers.append(AcceptanceMonitor)
-    _count_drafts(launch)
+    _support_drafts(launch)
     # With k = 1 there is no step to advance, and context parallelism lays out slots differently.
     sharded = args.decode_context_parallel_size * args.prefill_context_parallel_size > 1
     steps = k > 1 and found.layers == 1 and not sharded
@@ -174,6 +174,9 @@ def _switch_on(launch: Launch, found: Draft, config: dict[str, Any], origin: str
         launch.enable("step_advance")
 
 
-def _count_drafts(launch: Launch) -> None:
+def _support_drafts(launch: Launch) -> None:
+    """For MTP and for any other kind of speculation."""
     launch.default("per_request_spec_decode_metrics", "summary", "draft counts in usage")
     launch.enable("draft_counts")
+    if current_platform.is_cpu():
+        launch.enable("cpu_drafts")
