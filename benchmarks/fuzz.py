@@ -30,7 +30,8 @@ CHECKS = (
 def schemathesis(server: Server, command: str, flags: list[str], folder: str) -> int:
     words = [*shlex.split(command), "run", f"{server.url}/openapi.json", "--checks", CHECKS]
     words += ["--phases", "fuzzing", "--max-examples", "100", "--seed", "0", "--no-shrink"]
-    words += ["--suppress-health-check", "all", "--continue-on-failure", *flags]
+    words += ["--suppress-health-check", "all", "--continue-on-failure"]
+    words += ["--request-timeout", "300", *flags]
     hooks = {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("fuzz_check.py").resolve())}
     return subprocess.run(words, cwd=folder, env=os.environ | hooks, check=False).returncode
 
@@ -50,7 +51,8 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         model = (tiny.write_vision if args.vision else tiny.write)(Path(folder, "tiny"))
-        flags = (*tiny.FLAGS, "--logits-processors", BLOCKER, "--allowed-media-domains", "none")
+        flags = [*tiny.FLAGS, "--logits-processors", BLOCKER, "--allowed-media-domains", "none"]
+        flags += ("--override-generation-config", '{"max_new_tokens": 8}')
         server = stack.enter_context(serve(model, *flags, log=args.log))
         failed = schemathesis(server, args.command, args.flags, folder) != 0
         if args.vision:

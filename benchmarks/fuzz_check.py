@@ -34,8 +34,8 @@ def no_failure_further_in(context: Any, response: Any, case: Any) -> None:
     for name in LENGTHS:
         if type(body.get(name)) is int:
             body[name] = min(body[name], 8)
-    if not any(body.get(name) for name in LENGTHS) and re.search("completions|resp", case.path):
-        body["max_output_tokens" if "responses" in case.path else "max_tokens"] = 8
+    if case.path == "/v1/completions" and not body.get("prompt"):
+        body["prompt"] = REQUIRED["prompt"]
     while True:
         reply = session.post(response.request.url, data=json.dumps(body), timeout=300)
         if reply.status_code >= 500 or re.search('"type":"(server|api)_error"', reply.text):

@@ -5,12 +5,15 @@ as long as the client does not read it.
 """
 
 import asyncio
+import functools
+import socket
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from galley.server import metrics
 from galley.server.guards.limits import Limits
+from galley.server.guards.lobby import Lobby
 
 HEAD_BYTES = 64 * 1024
 PIPELINED_REQUESTS = 64
@@ -18,7 +21,7 @@ PIPELINED_REQUESTS = 64
 POLLS_PER_DEADLINE = 8
 
 
-def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
+def guarded_protocol(limits: Limits, lobby: Lobby) -> type[asyncio.Protocol]:
     period = min(limits.read_seconds, limits.write_seconds) / POLLS_PER_DEADLINE
 
     class GuardedProtocol(HttpToolsProtocol):
@@ -32,6 +35,11 @@ def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             self._timer = self.loop.call_later(period, self._poll)
+            lobby.sweep(self._adopt)
+
+        async def _adopt(self, sock: socket.socket) -> None:
+            sibling = functools.partial(type(self), self.config, self.server_state, self.app_state)
+            await self.loop.connect_accepted_socket(sibling, sock, ssl=self.config.ssl)
 
         def connection_lost(self, exc: Exception | None) -> None:
             self._timer.cancel()
@@ -59,7 +67,10 @@ def guarded_protocol(limits: Limits) -> type[asyncio.Protocol]:
 
         def _start_asgi_task(self, cycle: Any, app: Any) -> None:
             self._answering = cycle
-            super()._start_asgi_task(cycle, app)
+            if cycle.scope["method"] == "GET":
+                super()._start_asgi_task(cycle, app)
+            else:
+                lobby.begin(functools.partial(super()._start_asgi_task, cycle, app))
 
         def on_body(self, body: bytes) -> None:
             self._unparsed = 0

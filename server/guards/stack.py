@@ -17,6 +17,7 @@ from galley.server.guards.connection import HEAD_BYTES, guarded_protocol
 from galley.server.guards.fetch import Fetcher
 from galley.server.guards.grammars import Grammars
 from galley.server.guards.keys import Keys
+from galley.server.guards.lobby import Lobby
 from galley.server.guards.origins import Origins, is_loopback
 from galley.server.guards.settings import GuardSettings
 from galley.server.guards.turnstile import Turnstile
@@ -44,8 +45,9 @@ class Guards:
         self.admission = Admission(self.limits)
         self.fetcher = Fetcher(settings)
         self.grammars = Grammars(self.limits)
+        self.lobby = Lobby()
         # For uvicorn's `http=`: the deadlines that ASGI cannot see.
-        self.protocol = guarded_protocol(self.limits)
+        self.protocol = guarded_protocol(self.limits, self.lobby)
         self._settings = settings
         self._host = host
         self._keys = Keys(settings.api_keys, settings.api_key_file)

@@ -1,7 +1,7 @@
 """Paces the start of handlers in a burst, so that probes and running streams are not held up.
 
-The event loop accepts one connection a turn and runs whatever is ready in between. Left alone, a
-probe behind 2,000 new requests waits until all of them have been validated and rendered.
+The event loop runs all that is ready before it looks at its sockets again. Left alone, a probe or a
+refusal behind 2,000 new requests waits until all of them have been validated and rendered.
 """
 
 import asyncio

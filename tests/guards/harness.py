@@ -52,12 +52,13 @@ def eventually(condition):
 
 
 class Gateway:
-    """The prompt says what to do: wait, flood, crash, break (mid-stream), or else answer."""
+    """The prompt says what to do: wait, block (the loop), flood, crash, break, or else answer."""
 
     def __init__(self, guards):
         self.guards = guards
         self.working = 0
         self.released = False
+        self.unblock = threading.Event()
 
     async def handle(self, kind, body, call):
         check_request(kind, body, self.guards.limits, ENGINE)
@@ -71,6 +72,8 @@ class Gateway:
             raise KeyError("a bug")
         self.working += 1
         try:
+            if prompt == "block":
+                self.unblock.wait(30)
             while prompt == "wait" and not self.released:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
         finally:
@@ -98,6 +101,7 @@ class Front:
         self.gateway = app.state.gateway = Gateway(self.guards)
         self.server = listener.HttpServer(self.guards.wrap(app), self.guards.protocol, own)
         self.sock = listener.listen(own, shared=False)
+        self.guards.lobby.listener = self.sock
         self.port = self.sock.getsockname()[1]
         self.http = httpx.Client(
             base_url=f"http://127.0.0.1:{self.port}", timeout=30, trust_env=False, verify=False

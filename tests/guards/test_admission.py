@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from galley.server import metrics
 from galley.server.guards import turnstile
 from tests.guards.harness import eventually, head, rest, sample, status, wire
 
@@ -107,6 +108,26 @@ def test_a_burst_is_served_whole_though_half_of_it_leaves(start):
     front.gateway.released = True
     assert {status(sock) for sock in sockets[1::2]} == {200}
     eventually(lambda: is_empty(front))
+
+
+def test_a_probe_at_the_end_of_the_backlog_is_answered_before_the_burst(start, monkeypatch):
+    front, let_in = start(), []
+
+    def note(route, *_):
+        if route == "/health/live":
+            let_in.append(front.admission.in_flight + front.server.server_state.total_requests)
+
+    monkeypatch.setattr(metrics, "record_request", note)
+    front.begin("block")
+    eventually(lambda: front.gateway.working)
+    sockets = [front.begin("hi") for _ in range(300)]
+    sockets.append(front.connect(b"GET /health/live HTTP/1.1\r\nHost: localhost\r\n\r\n"))
+    quiet = front.connect()
+    front.gateway.unblock.set()
+    assert {status(sock) for sock in sockets} == {200}
+    assert let_in[0] < 150
+    quiet.sendall(wire("hi"))
+    assert status(quiet) == 200
 
 
 def test_a_body_that_stops_gets_408(start):
