@@ -1,9 +1,9 @@
-"""How the work is cut up. The numbers were tuned on an H100."""
+"""How the work is cut up. The numbers were tuned on an H200, for heads of 128."""
 
 from dataclasses import dataclass
 
 MAX_SPLITS = 32
-PROGRAMS_PER_PROCESSOR = 2
+PROGRAMS_PER_PROCESSOR = 3
 # Float32 values that the merge of splits holds in registers at a time.
 MERGE_VALUES = 8192
 
@@ -23,10 +23,11 @@ def splits(units: int, processors: int) -> int:
 
 def decode(group: int, head: int) -> Tiling:
     """For `group` query heads a KV head, of size `head`; both are powers of two."""
-    return Tiling(rows=max(16, group), keys=64 if head <= 128 else 32, warps=4, stages=3)
+    rows = max(16, group)
+    warps = 2 if rows * head <= 2048 else 4
+    # The block table's load takes stages too: five keep two tiles of keys in flight.
+    return Tiling(rows, keys=64 if head <= 64 else 32, warps=warps, stages=5)
 
 
 def prefill(head: int) -> Tiling:
-    if head <= 128:
-        return Tiling(rows=128, keys=64, warps=8, stages=3)
-    return Tiling(rows=64, keys=32, warps=4, stages=3)
+    return Tiling(rows=64, keys=64 if head <= 128 else 32, warps=4, stages=3)
