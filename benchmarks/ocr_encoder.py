@@ -3,6 +3,7 @@
 python -m benchmarks.ocr_encoder [--profile]
 
 The clock is the host's, from inputs on the device to finished embeddings of A4 pages in gundam.
+With our kernels that includes resizing the page; the other rows get it resized.
 """
 
 import argparse
@@ -33,9 +34,10 @@ def main() -> None:
     for pages in (1, 4):
         floats = towers.stock_inputs(page, "gundam", DTYPE)
         floats = {key: torch.cat([value] * pages) for key, value in floats.items()}
-        octets = towers.our_inputs(ours, [(page, "gundam", 6)] * pages, "cuda")
         work = {"vLLM": partial(towers.STOCK[SHAPE].embed_multimodal, ours, **floats)}
-        work |= {name: partial(model.embed_multimodal, **octets) for name, model in models.items()}
+        for name, model in models.items():
+            octets = towers.our_inputs(model, [(page, "gundam", 6)] * pages, "cuda")
+            work[name] = partial(model.embed_multimodal, **octets)
         for name, call in work.items():
             times[name].append(wall_us(call, repeats=5) / pages / 1e3)
     print(machine())

@@ -19,7 +19,8 @@ from vllm.multimodal.processing import InputProcessingContext
 from vllm.transformers_utils.processors.deepseek_ocr import count_tiles
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from galley.server.engine.plugin.deepseek_ocr import frontend, processor
+from galley.kernels.bicubic_resize import reference
+from galley.server.engine.plugin.deepseek_ocr import frontend, pixels, processor
 from galley.server.engine.plugin.deepseek_ocr.encoder import normalise
 from galley.server.engine.plugin.deepseek_ocr.model import cut
 from galley.server.ocr.modes import MODES, lay_out
@@ -40,6 +41,7 @@ def build(kind=processor.Info, crop_limit=9):
     )
     info = kind(InputProcessingContext(config, TOKENIZER))
     info.options = {"image_mode": "gundam", "max_crops": 6, "crop_limit": crop_limit}
+    info.options["kernels"] = True
     return processor.Processor(info, processor.DummyInputs(info))
 
 
@@ -65,7 +67,9 @@ def counts(result):
         ((455, 702), "base", 6),
     ],
 )
-def test_pixels_are_the_authors_bit_for_bit(size, mode, crops):
+@pytest.mark.parametrize("resize", [None, reference.resize], ids=["frontend", "worker"])
+def test_pixels_are_the_authors_bit_for_bit(size, mode, crops, resize, monkeypatch):
+    monkeypatch.setattr(processor, "uses_kernels", lambda _: resize is not None)
     image = noise(*size)
     if mode == "ocr-2":
         result, tile = process([image], processor.Ocr2Info), 768
@@ -73,15 +77,39 @@ def test_pixels_are_the_authors_bit_for_bit(size, mode, crops):
         result, tile = process([image], image_mode=mode, max_crops=crops), 640
     (item,) = result["mm_kwargs"]["image"]
     sent = MsgpackDecoder(type(item)).decode(MsgpackEncoder().encode(item)).get_data()
-    assert {tensor.dtype for tensor in sent.values()} == {torch.uint8}
+    assert sent["pages"].dtype == sent["sheets"].dtype == torch.uint8
+    page, sheet = pixels.unpack(pixels.Packed(**sent), resize)
 
     expected = authors_inputs(image, mode, crops)
-    assert torch.equal(normalise(sent["pages"][None], torch.float32), expected["pixel_values"])
+    assert torch.equal(normalise(page[None], torch.float32), expected["pixel_values"])
     if len(expected["images_crop"]):
-        tiles = normalise(cut(sent["sheets"], tile), torch.float32)
+        tiles = normalise(cut(sheet, tile), torch.float32)
         assert torch.equal(tiles, expected["images_crop"])
     else:
-        assert len(sent["sheets"]) == 0
+        assert len(sheet) == 0
+
+
+def test_the_frontend_and_the_worker_resize_a_tall_image_alike():
+    image, layout = noise(300, 900), lay_out(300, 900, MODES["tiny"], 6)
+    early, _ = pixels.unpack(pixels.pack(image, layout, worker_resizes=False), None)
+    late, _ = pixels.unpack(pixels.pack(image, layout, worker_resizes=True), reference.resize)
+    assert torch.equal(early, late)
+
+
+@pytest.mark.parametrize(
+    ("size", "mode", "whole"),
+    [
+        ((2480, 3508), "gundam", True),
+        ((2480, 3508), "base", False),
+        ((3000, 4000), "gundam", False),
+        ((20, 2100), "tiny", False),
+    ],
+)
+def test_only_an_image_of_modest_size_travels_whole(size, mode, whole):
+    packed = pixels.pack(
+        Image.new("RGB", size), lay_out(*size, MODES[mode], 6), worker_resizes=True
+    )
+    assert (packed.pages.shape == (size[1], size[0], 3)) == whole
 
 
 # Multiples of 80 make exact ties between grids common.
@@ -109,7 +137,7 @@ def test_the_processor_cache_keeps_modes_apart():
     for mode, tokens, side in [("tiny", 73, 512), ("base", 273, 1024), ("tiny", 73, 512)]:
         result = process([one], cache=cache, image_mode=mode)
         assert counts(result) == [tokens]
-        assert len(result["mm_kwargs"]["image"][0]["pages"].data) == side
+        assert result["mm_kwargs"]["image"][0]["sizes"].data[0] == side
     process([one], cache=cache)
     assert counts(process([other, one], cache=cache)) == [273, 483]
     assert cache.make_stats().hits == 2

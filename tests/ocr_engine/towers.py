@@ -57,12 +57,12 @@ def authors_inputs(image, mode, max_crops=6):
 
 def our_inputs(towers, requests, device="cpu"):
     """`requests` are (image, mode, max_crops)."""
-    resized = [
-        pixels.resize(image, lay_out(*image.size, towers.modes[mode], crops))
-        for image, mode, crops in requests
-    ]
-    pages, sheets = ([torch.from_numpy(pair[i]).to(device) for pair in resized] for i in (0, 1))
-    return {"pages": pages, "sheets": sheets}
+    packed = []
+    for image, mode, crops in requests:
+        layout = lay_out(*image.size, towers.modes[mode], crops)
+        page, sheet, sizes = pixels.pack(image, layout, worker_resizes=towers.fused)
+        packed.append(pixels.Packed(page.to(device), sheet.to(device), sizes))
+    return pixels.by_field(packed)
 
 
 def build(shape, dtype=torch.float32, *, kernels=False, graphs=False, **changes):

@@ -1,6 +1,7 @@
 """The DeepSeek-OCR family with resolution modes, and a quicker way from file to embedding.
 
-    frontend process   frontend.py decodes, processor.py and pixels.py resize, both in threads
+    frontend process   frontend.py decodes and processor.py counts tokens, both in threads
+    either             pixels.py resizes: on the GPU if there is one, and the image is not huge
     worker             model.py tiles; encoder.py batches, normalises and replays; sam.py computes
 
 Options: `architecture`, the recipe's `image_mode` and `max_crops`, `crop_limit`, and `kernels`.
@@ -28,6 +29,12 @@ ARCHITECTURES = {
 
 def options() -> Options:
     return plugin.enabled()["deepseek_ocr"][1]
+
+
+def uses_kernels(options: Options) -> bool:
+    from vllm.platforms import current_platform
+
+    return bool(options["kernels"] and current_platform.is_cuda())
 
 
 def register(options: Options) -> None:

@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 
 from galley.server.ocr.modes import MODES, OCR2_MODES, PIXELS_PER_TOKEN, Mode
 
-from . import options
+from . import options, pixels, uses_kernels
 from .encoder import Encoder
 from .processor import DummyInputs, Info, Ocr2Info, Processor
 
@@ -32,14 +32,17 @@ class Pages(torch.nn.Module):
                 if name != "language_model":
                     child.float()
 
-        self.fused = on_gpu and options()["kernels"]
+        self.fused = uses_kernels(options())
         sam: Callable[[torch.Tensor], torch.Tensor] = self.sam_model
+        self.resize: pixels.Resize | None = None
         if self.fused:
+            from galley.kernels.bicubic_resize.kernel import resize
+
             from .sam import FusedSam
 
-            sam = FusedSam(self.sam_model)
+            sam, self.resize = FusedSam(self.sam_model), resize
         self.encoder = Encoder(
-            lambda pixels: self.projector(self.describe(pixels, sam(pixels))),
+            lambda views: self.projector(self.describe(views, sam(views))),
             {side for mode in self.modes.values() for side in (mode.side, mode.tile) if side},
             dtype,
             # A sharded tower talks to other workers, which only vLLM's own graphs may do.
@@ -48,16 +51,18 @@ class Pages(torch.nn.Module):
             and vllm_config.parallel_config.tensor_parallel_size == 1,
         )
 
-    def describe(self, pixels: torch.Tensor, patches: torch.Tensor) -> torch.Tensor:
+    def describe(self, views: torch.Tensor, patches: torch.Tensor) -> torch.Tensor:
         """The second tower: SAM's output [n, channels, g, g] to [n, g * g, features]."""
-        meaning = self.vision_model(pixels, patches)[:, 1:]
+        meaning = self.vision_model(views, patches)[:, 1:]
         return torch.cat([meaning, patches.flatten(2).transpose(1, 2)], dim=-1)
 
     def embed_multimodal(
-        self, *, pages: Sequence[torch.Tensor], sheets: Sequence[torch.Tensor]
+        self, *, pages: Sequence[torch.Tensor], sheets: Sequence[torch.Tensor], sizes: Any
     ) -> list[torch.Tensor]:
         """For each image: its tiles, the whole page, a separator."""
         tile = self.modes["gundam"].tile
+        packed = map(pixels.Packed, pages, sheets, sizes)
+        pages, sheets = zip(*(pixels.unpack(each, self.resize) for each in packed), strict=True)
         tiled = [cut(sheet, tile) for sheet in sheets if len(sheet)]
         features = self.encoder([*(page[None] for page in pages), *tiled])
         of_tiles = iter(features[len(pages) :])
@@ -106,5 +111,5 @@ class UnlimitedOcr(Pages, UnlimitedOCRForCausalLM):
 class DeepseekOcr2(Pages, DeepseekOCR2ForCausalLM):
     modes = OCR2_MODES
 
-    def describe(self, pixels: torch.Tensor, patches: torch.Tensor) -> torch.Tensor:
+    def describe(self, views: torch.Tensor, patches: torch.Tensor) -> torch.Tensor:
         return self.qwen2_model(patches)

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
-import torch
 from PIL import Image
 from transformers import BatchFeature
 from vllm.multimodal.inputs import MultiModalFieldConfig
@@ -17,7 +16,7 @@ from vllm.multimodal.processing import (
 
 from galley.server.ocr.modes import MIN_CROPS, MODES, OCR2_MODES, Layout, Mode, lay_out
 
-from . import Options, options, pixels
+from . import Options, options, pixels, uses_kernels
 
 PLACEHOLDER = "<image>"
 
@@ -95,15 +94,18 @@ class Processor(BaseMultiModalProcessor):
         return super().apply(inputs, timing_ctx)
 
     def _apply_hf_processor_main(self, mm_items: Any, hf_kwargs: Mapping[str, object]) -> Any:
-        resized = [pixels.resize(*each) for each in self.info.layouts(mm_items, hf_kwargs)]
-        if not resized:
-            return BatchFeature()
-        pages, sheets = (list(map(torch.from_numpy, part)) for part in zip(*resized, strict=True))
-        return BatchFeature({"pages": pages, "sheets": sheets})
+        packed = [
+            pixels.pack(image, layout, worker_resizes=uses_kernels(self.info.options))
+            for image, layout in self.info.layouts(mm_items, hf_kwargs)
+        ]
+        return BatchFeature(pixels.by_field(packed) if packed else {})
 
     def _get_mm_fields_config(self, hf_inputs: Any, hf_processor_mm_kwargs: Any) -> dict[str, Any]:
         # Items of unlike shapes reach the model as a list, so all modes share one batch.
-        return dict.fromkeys(("pages", "sheets"), MultiModalFieldConfig.batched("image"))
+        return {
+            name: MultiModalFieldConfig.batched("image", keep_on_cpu=name == "sizes")
+            for name in pixels.Packed._fields
+        }
 
     def _get_prompt_updates(
         self, mm_items: Any, hf_processor_mm_kwargs: Mapping[str, object], out_mm_kwargs: Any
