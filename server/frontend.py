@@ -53,6 +53,7 @@ class Frontend:
 
     async def run(self, sock: socket.socket, source: Source) -> int:
         """The exit code. A failed start raises."""
+        self.guards.lobby.listener = sock
         if threading.current_thread() is threading.main_thread():
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.stopping.set)
         failed = True

@@ -97,6 +97,9 @@ def _sentence(error: BaseException) -> str:
         )
     elif not isinstance(error, ValueError | RuntimeError | StartupError) or not text:
         text = f"{type(error).__name__}: {text}"
+        # Not an error that was worded for users, so its place is the best clue.
+        for frame in traceback.extract_tb(error.__traceback__)[-1:]:
+            text += f" (in {frame.name}, {Path(frame.filename).name} line {frame.lineno})"
     return " ".join(text.split())[:1500].rstrip(".") + "."
 
 

@@ -61,6 +61,8 @@ def make_launch(words: list[str], ours: argparse.ArgumentParser, settings: Setti
     if not args.tool_call_parser or (recipe.tool_template and args.tool_call_parser == "hermes"):
         reason = "the model was not trained on this tool format, so a grammar holds the arguments"
         launch.default("tool_strict_level", "parameter", reason)
+        reason = "a model that is shown the format would write a call as text"
+        launch.default("exclude_tools_when_tool_choice_none", True, reason)
     return launch
 
 

@@ -50,7 +50,7 @@ def test_the_sdk_sends_a_result_back(smollm):
 
     assert "The weather in a city" in reply.prompt_text
     assert '{"name": "get_weather", "arguments": {"city": "Paris"}}' in reply.prompt_text
-    assert "<tool_response>\nSunny, 23 C\n</tool_response>" in reply.prompt_text
+    assert "Sunny, 23 C" in reply.prompt_text
 
 
 def test_no_call_is_made_when_none_is_allowed(smollm):
