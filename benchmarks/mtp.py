@@ -6,6 +6,7 @@ python -m benchmarks.mtp /tmp/deep
 
 import argparse
 import asyncio
+import functools
 import json
 import statistics
 import time
@@ -34,7 +35,7 @@ ARMS = {
 
 def start(stack: ExitStack, args: argparse.Namespace) -> dict[str, Server]:
     most = max(args.streams)
-    flags = served.gpu_flags(most, PROMPT + ANSWER, compiled=not args.quick_start)
+    flags = served.gpu_flags(most, PROMPT + args.tokens, compiled=not args.quick_start)
     fixed = {"method": "mtp", "num_speculative_tokens": K}
     ranges = schedule.by_batch_size(K, most, may_stop=True)
     same = fixed | {"num_speculative_tokens_per_batch_size": ranges} if ranges else fixed
@@ -80,12 +81,10 @@ def report_acceptance(servers: dict[str, Server], folder: Path, streams: int) ->
         )
 
 
-async def tokens_a_second(
-    server: Server, prompts: Tokens, streams: int, temperature: float
-) -> float:
+async def tokens_a_second(server: Server, prompts: Tokens, streams: int, **request: float) -> float:
     """From the first request to the last token. Chunks go unparsed, to keep the client cheap."""
-    fields = {"model": server.model, "max_tokens": ANSWER, "ignore_eos": True, "stream": True}
-    fields |= {"temperature": temperature, "stream_options": {"include_usage": True}}
+    fields = {"model": server.model, "ignore_eos": True, **request}
+    fields |= {"stream": True, "stream_options": {"include_usage": True}}
 
     async def stream(session: aiohttp.ClientSession, share: Tokens) -> int:
         tokens = 0
@@ -108,17 +107,18 @@ def report_speed(servers: dict[str, Server], args: argparse.Namespace) -> None:
     needed = sum(max(streams, 2) for streams, _ in loads) * (args.rounds + 1)
     unused = iter(corpus.held_out_prompts(args.folder, 64 + needed, PROMPT)[64:])
 
-    def one_round(streams: int, temperature: float) -> dict[str, float]:
+    def one_round(streams: int, **request: float) -> dict[str, float]:
         prompts = [next(unused) for _ in range(max(streams, 2))]
         return {
-            arm: uvloop.run(tokens_a_second(server, prompts, streams, temperature))
+            arm: uvloop.run(tokens_a_second(server, prompts, streams, **request))
             for arm, server in servers.items()
         }
 
     for streams, temperature in loads:
-        one_round(streams, temperature)
+        load = functools.partial(one_round, streams, temperature=temperature)
         with exclusive():
-            rounds = [one_round(streams, temperature) for _ in range(args.rounds)]
+            load(max_tokens=16)
+            rounds = [load(max_tokens=args.tokens) for _ in range(args.rounds)]
         rows = []
         for arm in servers:
             ratios = [each["galley"] / each[arm] for each in rounds]
@@ -136,6 +136,7 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, nargs="*", default=[0.6], help="one stream")
     peers = [arm for arm in ARMS if arm != "galley"]
     parser.add_argument("--against", nargs="+", choices=peers, default=peers)
+    parser.add_argument("--tokens", type=int, default=ANSWER, help="in each timed answer")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--quick-start", action="store_true", help="no torch.compile in any server")
     parser.add_argument("--logs", type=Path, help="a folder to keep the servers' logs in")
