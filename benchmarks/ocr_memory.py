@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.timing import machine, table
+from benchmarks.timing import exclusive, machine, table
 from tests import shapes
 from tests.ocr import pages
 from tests.serving import Server, serve
@@ -46,19 +46,21 @@ def _parent(process: psutil.Process) -> int | None:
 def measure(server: Server, count: int) -> dict[str, float]:
     document = pages.pdf([pages.prose(seed) for seed in range(count)])
     tokens = server.metric("vllm:generation_tokens_total")
-    peak, start = resident(server), time.perf_counter()
-    with ThreadPoolExecutor(1) as pool:
+    with exclusive(), ThreadPoolExecutor(1) as pool:
+        peak, start = resident(server), time.perf_counter()
         call = pool.submit(server.http.post, "/v1/ocr", files={"file": document}, timeout=None)
         while not call.done():
             peak = max(peak, resident(server))
             time.sleep(SAMPLE_SECONDS)
-    seconds, response = time.perf_counter() - start, call.result()
+        seconds, response = time.perf_counter() - start, call.result()
     read = [p for p in response.json().get("pages", ()) if p["finish_reason"] != "error"]
     if len(read) != count:
         raise SystemExit(f"{len(read)} of {count} pages were read: {response.text[:2000]}")
+    time.sleep(1)
     return {
         "pages": count,
         "peak MiB": peak / MIB,
+        "afterwards MiB": resident(server) / MIB,
         "file MiB": len(document) / MIB,
         "reply MiB": len(response.content) / MIB,
         "tokens a page": (server.metric("vllm:generation_tokens_total") - tokens) / count,
@@ -91,7 +93,7 @@ def main() -> None:
             rows = []
             for count in args.pages:
                 rows.append(measure(server, count))
-                print(f"{count} pages: {rows[-1]['peak MiB']:,.0f} MiB", flush=True)
+                print(*(f"{name} {value:.1f};" for name, value in rows[-1].items()), flush=True)
 
     print(table(list(rows[0]), [list(row.values()) for row in rows]))
     short, long = (row["peak MiB"] for row in rows)

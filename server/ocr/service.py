@@ -1,6 +1,8 @@
 """Reads a document: draws its pages in workers, has the engine read them, and builds the reply."""
 
 import asyncio
+import contextlib
+import ctypes
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
@@ -23,6 +25,7 @@ PAGES_IN_FLIGHT_GPU = 96
 PAGES_IN_FLIGHT_CPU = 4
 # Each can cost a worker a whole timeout.
 MAX_WORKER_FAILURES = 3
+PAGES_BETWEEN_TRIMS = 32
 
 _WORD = re.compile(r"[^\W\d_]+")
 _Item = TypeVar("_Item")
@@ -39,13 +42,33 @@ class OcrService:
         self.width = engines * (PAGES_IN_FLIGHT_GPU if gateway.on_gpu else PAGES_IN_FLIGHT_CPU)
         self.places = asyncio.Semaphore(self.width)
         self.workers = Workers()
+        self._requests = 0
+        self._untrimmed = 0
 
     async def read(self, path: Path, options: schema.Options, name: str) -> schema.OcrResponse:
         """`name` is the request's id, from which each page's is made."""
-        return await _Run(self, path, options, name).response()
+        self._requests += 1
+        try:
+            return await _Run(self, path, options, name).response()
+        finally:
+            self._requests -= 1
+            if self._untrimmed and not self._requests:
+                self._trim()
+
+    def page_done(self, reason: schema.FinishReason) -> None:
+        metrics.OCR_PAGES.labels(reason).inc()
+        self._untrimmed += 1
+        if self._untrimmed >= PAGES_BETWEEN_TRIMS:
+            self._trim()
 
     def close(self) -> None:
         self.workers.close()
+
+    def _trim(self) -> None:
+        """Pages are decoded on many threads, and glibc would keep the peak of each one's heap."""
+        self._untrimmed = 0
+        with contextlib.suppress(AttributeError):  # Another C library.
+            asyncio.get_running_loop().run_in_executor(None, ctypes.CDLL(None).malloc_trim, 0)
 
 
 class _Run:
@@ -138,7 +161,7 @@ class _Run:
             # Without its traceback, which holds the page's pixels.
             cause = ApiError(error.status, error.message, code=error.code, param=error.param)
             reading = Reading(index, "error", geometry, error=cause)
-        metrics.OCR_PAGES.labels(reading.finish_reason).inc()
+        self._service.page_done(reading.finish_reason)
         self._readings[index] = reading
 
     async def _recognise(self, index: int, geometry: jobs.Geometry, url: str) -> Reading:

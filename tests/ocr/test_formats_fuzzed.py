@@ -72,9 +72,12 @@ class Rendered(HTMLParser):
         self.comments.append(data)
 
 
-def outputs(output_format):
-    piece = st.sampled_from(PIECES[output_format]) | st.sampled_from(TEXT)
-    return st.lists(piece, min_size=8, max_size=60).map("".join)
+@st.composite
+def outputs(draw, output_format):
+    """From a few kinds of piece at a time, so that rare sequences of them do occur."""
+    pool = draw(st.lists(st.sampled_from(PIECES[output_format]), min_size=3, max_size=12))
+    pool += draw(st.lists(st.sampled_from(TEXT), min_size=1, max_size=12))
+    return "".join(draw(st.lists(st.sampled_from(pool), min_size=8, max_size=40)))
 
 
 @pytest.mark.parametrize("output_format", PIECES)
