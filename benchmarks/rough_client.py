@@ -23,9 +23,9 @@ class Exchange:
     def has_tokens(self, count: int) -> bool:
         return self.status == 200 and b'"completion_tokens":%d' % count in self.reply
 
-    async def run(self, port: int, body: dict[str, Any]) -> "Exchange":
+    async def run(self, port: int, body: dict[str, Any] | bytes) -> "Exchange":
         """Cancel it to hang up."""
-        data = json.dumps(body).encode()
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
         head = (
             "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"

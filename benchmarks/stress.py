@@ -1,6 +1,6 @@
 """Galley and stock vLLM under overload, dropped clients, SIGTERM and engine failures.
 
-    python -m benchmarks.stress [--only SCENARIO ...]
+    python -m benchmarks.stress [--only SCENARIO ...] [-- ENGINE FLAGS]
 
 The model is a one-layer Llama with random weights, so that the frontend is what is stressed.
 Stock vLLM gets the flags that bring it closest: the same queue, and time to drain.
@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import json
 import resource
 import signal
 import statistics
@@ -34,7 +35,7 @@ Rows = dict[str, str]
 STALL_SECONDS = 10
 PATIENCE_SECONDS = 30
 SERVERS = {
-    "galley": (serve, ("--stall-timeout", STALL_SECONDS), "/health/live"),
+    "galley": (serve, (), "/health/live"),
     "stock": (
         stock,
         ("--max-num-queued-reqs", Limits().queue, "--shutdown-timeout", 60),
@@ -94,6 +95,23 @@ async def burst(server: Server, live: str, count: int) -> Rows:
     return rows | ({f"{name}: slowest refusal": after(max(refusals))} if refusals else {})
 
 
+async def oversized(server: Server, live: str) -> Rows:
+    """Each is as costly to read as the limits before its own allow."""
+    hello = {"role": "user", "content": "Hi"}
+    changes = (
+        {"messages": [hello | {"content": "word " * 14_000_000}]},
+        {"messages": [hello] * 70_000},
+        {"stop_token_ids": [10**6] * 1_900_000},
+        {"stop": ["stop"] * 290_000},
+    )
+    bodies = [json.dumps(chat(1) | change).encode() for change in changes]
+    with probing(server.port, live) as probes:
+        done = [await Exchange().run(server.port, body) for body in bodies]
+    refused = sum(400 <= one.status < 500 for one in done)
+    outcome = f"{refused}, {after(max(one.seconds for one in done))}, {max(probes) * 1e3:,.0f} ms"
+    return {"Four oversized requests: refused, slowest refusal, slowest liveness": outcome}
+
+
 async def dropped(server: Server, live: str) -> Rows:
     rows = {}
     for name, stream in (("streams", True), ("unstreamed requests", False)):
@@ -115,7 +133,7 @@ async def memory(server: Server, live: str) -> Rows:
             kind, exchange = number % 10, Exchange()
             if kind == 0:
                 task = asyncio.create_task(exchange.run(server.port, chat(1900, stream=True)))
-                await asyncio.wait_for(exchange.begun.wait(), PATIENCE_SECONDS)
+                await asyncio.wait_for(exchange.begun.wait(), 600)
                 task.cancel()
                 continue
             await exchange.run(server.port, chat(-1 if kind == 1 else 2, stream=kind > 5))
@@ -125,9 +143,10 @@ async def memory(server: Server, live: str) -> Rows:
     sizes = []
     for count in (2000, *[5000] * 4):
         numbers = iter(range(count))
-        await asyncio.gather(*(client(numbers) for _ in range(64)))
+        await asyncio.gather(*(client(numbers) for _ in range(128)))
         processes = [psutil.Process(server.process.pid), *server.descendants()]
         sizes.append(sum(process.memory_info().rss for process in processes) / 2**20)
+        print(f"{sizes[-1]:,.1f} MiB", flush=True)
     growth = ", ".join(f"{size - sizes[0]:+.1f}" for size in sizes[1:])
     return {"MiB gained after 5, 10, 15 and 20 thousand requests": growth}
 
@@ -185,6 +204,7 @@ def series(server: Server) -> set[Any]:
 SCENARIOS: dict[str, Callable[[Server, str], Awaitable[Rows]]] = {
     "burst": functools.partial(burst, count=2000),
     "overflow": functools.partial(burst, count=4000),
+    "oversized": oversized,
     "dropped": dropped,
     "memory": memory,
     "sigterm": sigterm,
@@ -193,12 +213,14 @@ SCENARIOS: dict[str, Callable[[Server, str], Awaitable[Rows]]] = {
 }
 
 
-async def measure(name: str, model: Path, scenarios: list[str]) -> tuple[Rows, set[Any]]:
+async def measure(name: str, model: Path, args: argparse.Namespace) -> tuple[Rows, set[Any]]:
     start, flags, live = SERVERS[name]
     rows: Rows = {}
-    pending = list(scenarios)
+    pending = list(args.only)
+    if name == "galley" and "frozen" in pending:
+        flags += ("--stall-timeout", STALL_SECONDS)
     while pending:
-        with start(model, *tiny.FLAGS, *flags) as server:
+        with start(model, *tiny.FLAGS, *flags, *args.flags) as server:
             await asyncio.gather(*(Exchange().run(server.port, chat(4)) for _ in range(64)))
             found = series(server)
             while pending and server.process.poll() is None:
@@ -212,12 +234,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
+    parser.add_argument("flags", nargs="*", help="for both servers")
     args = parser.parse_args()
+    # So that the servers are stopped.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.write(Path(folder))
-        results = {name: uvloop.run(measure(name, model, args.only)) for name in args.servers}
+        results = {name: uvloop.run(measure(name, model, args)) for name in args.servers}
     columns = [rows for rows, _ in results.values()]
     print("\n| | " + " | ".join(results) + " |\n|---" + "|---" * len(results) + "|")
     for row in dict.fromkeys(itertools.chain(*columns)):

@@ -64,7 +64,7 @@ async def read_json(request: Request, limits: Limits) -> dict[str, Any]:
     raw = await request.body()
     if raw.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
         raw = _without_mark(raw)
-    plainly_small = len(raw) <= min(SLICE, limits.json_values) and (
+    plainly_small = len(raw) <= min(SLICE, limits.json_values, limits.json_strings) and (
         raw.count(b"[") + raw.count(b"{") <= min(limits.json_depth, limits.json_containers)
     )
     if not plainly_small:
@@ -80,8 +80,7 @@ async def read_json(request: Request, limits: Limits) -> dict[str, Any]:
 
 async def _check_shape(raw: bytes, limits: Limits) -> None:
     """Bound the work of parsing beforehand: a parser holds the GIL, so a thread would not help."""
-    values = containers = depth = 0
-    quoted = False
+    values = containers = depth = quotes = 0
     escape = b""
     for start in range(0, len(raw), SLICE):
         if start:
@@ -91,8 +90,8 @@ async def _check_shape(raw: bytes, limits: Limits) -> None:
             piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.split(b'"')
-        outside = b"".join(parts[quoted::2])
-        quoted ^= len(parts) % 2 == 0
+        outside = b"".join(parts[quotes % 2 :: 2])
+        quotes += len(parts) - 1
         steps = outside.translate(_STEPS, _NOT_BRACKETS)
         opened = steps.count(1)
         if max(accumulate(memoryview(steps).cast("b"), initial=depth)) > limits.json_depth:
@@ -102,6 +101,8 @@ async def _check_shape(raw: bytes, limits: Limits) -> None:
         values += outside.count(b",") + opened
         if containers > limits.json_containers:
             raise limits.exceeded("json_containers", "The JSON has too many objects and arrays")
+        if quotes > 2 * limits.json_strings:
+            raise limits.exceeded("json_strings", "The JSON has too many strings and keys")
         if values > limits.json_values:
             raise limits.exceeded("json_values", "The JSON has too many values")
 

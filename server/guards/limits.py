@@ -24,6 +24,7 @@ class Limits:
     body_bytes: int = 72 * MiB
     json_depth: int = 64
     json_values: int = 2_000_000
+    json_strings: int = 300_000
     json_containers: int = 100_000
     messages: int = 10_000
     prompt_chars: int = 8_000_000

@@ -85,6 +85,13 @@ def test_values_at_and_past_the_limit():
         parse(raw, json_values=99)
 
 
+def test_strings_at_and_past_the_limit():
+    raw = json.dumps({"a": ['"'] * 99}).encode()
+    assert parse(raw, json_strings=100)
+    with refusal("limit_json_strings"):
+        parse(raw, json_strings=99)
+
+
 def shape(value):
     """(depth, containers)."""
     if not isinstance(value, dict | list):
