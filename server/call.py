@@ -14,6 +14,8 @@ Events = AsyncGenerator[bytes, None]
 
 # Below this many bytes of body, a hop to a thread costs more than the work that it would move.
 SMALL_BODY = 4096
+# The code of an error that a second try mends.
+RESEND = "image_cache_miss"
 
 
 @dataclass(slots=True)

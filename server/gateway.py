@@ -1,12 +1,13 @@
 """Where every request is checked and given its recipe, whatever route it came by."""
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 from galley.recipes import Recipe, RequestError, apply
 from galley.recipes.extras import BLOCKER_KEYS
-from galley.server.call import Call, Events, Json
+from galley.server.call import RESEND, Call, Events, Json
 from galley.server.engine.plugin.blocker import PROCESSOR
-from galley.server.errors import invalid
+from galley.server.errors import ApiError, invalid
 from galley.server.guards.fields import EngineFacts, check_request
 from galley.server.guards.media import inline_media
 from galley.server.guards.stack import Guards
@@ -56,7 +57,12 @@ class Gateway:
 
     async def chat(self, body: Json, request_id: str) -> Json:
         """One unstreamed chat completion, for a route of our own."""
-        reply = await self.handle("chat", body, Call(request_id))
+        try:
+            reply = await self.handle("chat", copy.deepcopy(body), Call(request_id))
+        except ApiError as error:
+            if error.code != RESEND:
+                raise
+            reply = await self.handle("chat", body, Call(request_id))
         assert isinstance(reply, dict)
         return reply
 

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from galley.server.call import SMALL_BODY, Call, Events
+from galley.server.call import RESEND, SMALL_BODY, Call, Events
 from galley.server.errors import ApiError
 from galley.server.guards.body import read_json
 from galley.server.listener import WRITE
@@ -31,6 +31,15 @@ def json_reply(data: Any, headers: dict[str, str] | None = None) -> Response:
 
 
 async def answer(kind: str, request: Request) -> Response:
+    try:
+        return await _answer(kind, request)
+    except ApiError as error:
+        if error.code != RESEND:
+            raise
+    return await _answer(kind, request)
+
+
+async def _answer(kind: str, request: Request) -> Response:
     gateway = gateway_of(request)
     body = await read_json(request, gateway.guards.limits)
     small = len(await request.body()) < SMALL_BODY

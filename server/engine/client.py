@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from galley.server import metrics
-from galley.server.call import CALL, Call
+from galley.server.call import CALL, RESEND, Call
 from galley.server.engine import errors, features
 from galley.server.engine.launch import Launch
 from galley.server.engine.mtp.usage import draft_counts
@@ -37,6 +38,9 @@ class Engine(AsyncLLM):
         self.input_processor._validate_params = self._verify_once
         self._register = self.output_processor.add_request
         self.output_processor.add_request = self._register_and_watch
+        self._missed: deque[str] = deque(maxlen=4096)
+        if (cache := self.renderer.mm_processor_cache) is not None:
+            self._forget, cache.invalidate = cache.invalidate, self._note_miss
 
     async def generate(
         self, prompt: Any, params: SamplingParams, request_id: str, **options: Any
@@ -54,6 +58,9 @@ class Engine(AsyncLLM):
                     tap.open = False
                 finished = output.finished
                 _count_drafts(call, output)
+                if output.outputs[0].finish_reason == "error" and self._was_missed(prompt):
+                    message = "The engine no longer had an image of this request. Send it again."
+                    raise ApiError(503, message, code=RESEND, headers={"Retry-After": "1"})
                 _settle(output, constrained=params.structured_outputs is not None)
                 call.started = True
                 yield output
@@ -94,6 +101,16 @@ class Engine(AsyncLLM):
             if not self.errored:
                 await self.abort(request.request_id, internal=True)
             raise
+
+    def _note_miss(self, image_hash: str) -> None:
+        """The frontend's cache takes the engine to have each image that was ever rendered, even
+        for a request that was then refused. vLLM forgets such a one, and expects a resend."""
+        self._missed.append(image_hash)
+        self._forget(image_hash)
+
+    def _was_missed(self, prompt: Any) -> bool:
+        hashes = prompt.get("mm_hashes", {}).values()
+        return any(name in self._missed for names in hashes for name in names)
 
     def _verify_once(self, params: SamplingParams, tasks: Any) -> Any:
         if id(params) in self._verified:

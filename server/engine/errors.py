@@ -57,6 +57,9 @@ def _build(status: int, message: str, param: str | None, prompt_field: str) -> A
         return ApiError(503, message, code="overloaded", headers={"Retry-After": "1"})
     if status == 501:
         return invalid(message, param=param, code="unsupported_parameter")
+    if message.startswith("Failed to apply prompt replacement"):
+        message = "An image has no place in the prompt: truncation or the chat template dropped it."
+        return invalid(message, param=prompt_field)
     if status >= 500:
         return ApiError(500, message, code="internal_error")
     if param in _PROMPT_PARAMS or _TOO_LONG.search(message):

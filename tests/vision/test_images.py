@@ -87,3 +87,12 @@ def test_a_bad_image_is_refused_and_the_engine_lives(smolvlm, images, cause):
 
     assert cause in refusal(reply, 400)["message"]
     assert smolvlm.http.get("/health").status_code == 200
+
+
+def test_an_image_from_a_refused_request_is_served_the_next_time(smolvlm):
+    messages = asking(f"data:image/png;base64,{encoded('purple')}")
+    request = {"messages": messages, "temperature": 0, "max_tokens": 8}
+    refused = smolvlm.http.post(CHAT, json=request | {"structured_outputs": {"regex": "("}})
+
+    assert refusal(refused, 400)
+    assert "purple" in joined(streamed(smolvlm, CHAT, **request)).lower()

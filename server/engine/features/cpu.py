@@ -31,6 +31,8 @@ def configure(launch: Launch) -> None:
     _avoid_rotary_kernel(launch)
     _share_cores(launch)
     launch.enable("cpu_seeds")
+    if launch.args.pipeline_parallel_size > 1:
+        launch.enable("cpu_pipeline")
 
 
 def _choose_dtype(launch: Launch) -> None:
