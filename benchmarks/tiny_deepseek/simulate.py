@@ -17,6 +17,12 @@ def _logits(model: Model, texts: Tokens, k: int) -> list[torch.Tensor]:
     return model(F.pad(tokens, (0, k)), k)
 
 
+def _answer_logits(model: Model, prompts: Tokens, answers: Tokens) -> torch.Tensor:
+    """The target's logits for each token of the answers, given the tokens before it."""
+    texts = [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]
+    return _logits(model, texts, 0)[0][:, len(prompts[0]) - 1 : -1]
+
+
 def acceptance(model: Model, prompts: Tokens, answers: Tokens, k: int) -> list[float]:
     """The rate at each position, had `answers` been decoded greedily with k draft tokens.
 
@@ -51,8 +57,7 @@ def agreement(model: Model, texts: Tokens) -> float:
 
 def share_chosen(model: Model, prompts: Tokens, answers: Tokens) -> float:
     """How many of the answers' tokens the target would have chosen, given those before."""
-    texts = [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]
-    choices = _logits(model, texts, 0)[0][:, len(prompts[0]) - 1 : -1].argmax(-1)
+    choices = _answer_logits(model, prompts, answers).argmax(-1)
     return (choices.cpu() == torch.tensor(answers)).float().mean().item()
 
 
@@ -60,8 +65,7 @@ def sampling_error(
     model: Model, prompts: Tokens, answers: Tokens, temperature: float, top_k: int
 ) -> float:
     """In standard deviations: how much likelier the answers are than true samples would be."""
-    texts = [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]
-    logits = _logits(model, texts, 0)[0][:, len(prompts[0]) - 1 : -1].cpu() / temperature
+    logits = _answer_logits(model, prompts, answers).cpu() / temperature
     cut = logits.topk(top_k).values[..., -1:]
     chances = logits.masked_fill(logits < cut, -torch.inf).softmax(-1)
     # Scored by the logit, which stays finite where rounding lets in a token from below the cut.
@@ -90,11 +94,11 @@ class Parting:
 
 def partings(model: Model, prompts: Tokens, ours: Tokens, theirs: Tokens) -> list[Parting]:
     found = []
-    for index, (prompt, one, other) in enumerate(zip(prompts, ours, theirs, strict=True)):
+    all_logits = _answer_logits(model, prompts, ours)
+    for index, (logits, one, other) in enumerate(zip(all_logits, ours, theirs, strict=True)):
         for position, pair in enumerate(zip(one, other, strict=True)):
             if pair[0] != pair[1]:
-                logits = _logits(model, [[*prompt, *one[:position]]], 0)[0][0, -1]
-                gap = (logits.max() - logits[list(pair)].min()).item()
-                found.append(Parting(index, position, pair, gap))
+                gap = logits[position].max() - logits[position, list(pair)].min()
+                found.append(Parting(index, position, pair, gap.item()))
                 break
     return found

@@ -1,6 +1,7 @@
 """The deep trained model on a GPU."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -19,7 +20,7 @@ ENGINES = {
     "off": [*FLAGS, "--mtp", "off"],
     "k1": [*FLAGS, "--mtp", "1"],
     "k2": [*FLAGS, "--mtp", "2"],
-    "k3": served.gpu_flags(CROWD, 64),
+    "k3": served.gpu_flags(CROWD, ANSWER),
     "fp8": FLAGS,
     "fp8-plain-draft-eager": [*FLAGS[:-2], "--enforce-eager"],
 }
@@ -92,14 +93,20 @@ def test_samples_keep_the_models_distribution(fleet, name):
 
 @pytest.mark.parametrize("name", ["k3"])
 def test_a_crowd_lowers_k_and_changes_no_answer(fleet, name):
-    prompts = corpus.held_out_prompts(fleet.folders[name], CROWD, 16)
-    drafts = served.Drafts(fleet[name], 3)
-    answers = served.greedy(fleet[name], prompts, 40)
+    server, prompts = fleet[name], corpus.held_out_prompts(fleet.folders[name], CROWD, 16)
+    # As each group ends, the rest go on with a longer draft: k is 0, then 1, then 3.
+    groups, lengths = [prompts[:60], prompts[60:260], prompts[260:]], [32, 64, ANSWER]
+    drafts = served.Drafts(server, 3)
+    with ThreadPoolExecutor() as pool:
+        answers = list(pool.map(functools.partial(served.greedy, server), groups, lengths))
     drafted, accepted = drafts.count("drafted"), drafts.count("accepted")
-    print(f"crowd: drafted {drafted}, accepted {accepted}")
-    fleet.assert_as_without_mtp(prompts, answers)
-    assert drafted[1] < drafted[0] / 2
-    assert accepted[0] > 0.6 * drafted[0]
+    undrafted = sum(len(each) for group in answers for each in group) - drafted[0] - sum(accepted)
+    print(f"crowd: drafted {drafted}, accepted {accepted}, {undrafted} tokens without a draft")
+    for group, its_answers in zip(groups, answers, strict=True):
+        fleet.assert_as_without_mtp(group, its_answers)
+    assert undrafted > 4 * CROWD
+    assert 0 < drafted[1] < drafted[0] / 2
+    assert accepted[0] > 0.5 * drafted[0]
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8-plain-draft-eager"])

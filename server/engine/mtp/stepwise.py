@@ -24,7 +24,7 @@ def token_by_token(parser_class: Any) -> Any:
         return None
     serving.split_delta = _in_order
 
-    class Stepwise(parser_class):  # type: ignore[valid-type]
+    class Stepwise(parser_class):
         def __init__(self, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
             super().__init__(tokenizer, *args, **kwargs)
             self._splitter = Splitter(tokenizer)

@@ -1,7 +1,8 @@
 """Lets the CPU engine verify drafts with each request's own temperature, top_k and top_p.
 
 vLLM spreads those over the draft tokens with a kernel whose stand-in for the CPU writes into a
-temporary copy. The sampler then reads uninitialised memory: wrong samples, or a dead engine.
+temporary copy, so the sampler reads uninitialised memory. Its top_k also ends the engine in a step
+that has no draft tokens.
 """
 
 from typing import Any
@@ -12,6 +13,12 @@ import torch
 def prepare_worker(options: dict[str, Any]) -> None:
     from vllm.v1.sample import rejection_sampler
 
+    constrain = rejection_sampler.apply_sampling_constraints
+
+    def constrain_if_any(logits: torch.Tensor, *rest: Any) -> torch.Tensor:
+        return constrain(logits, *rest) if len(logits) else logits
+
+    rejection_sampler.apply_sampling_constraints = constrain_if_any
     rejection_sampler.expand_batch_to_tokens = for_each_token
 
 
