@@ -126,7 +126,7 @@ async def dropped(server: Server, live: str) -> Rows:
 
 
 async def memory(server: Server, live: str) -> Rows:
-    """Of ten requests, four are streamed, one is refused and one is dropped."""
+    """The first round warms up. Of ten requests, four are streamed, one is refused and one is dropped."""
 
     async def client(numbers: Any) -> None:
         for number in numbers:
@@ -140,15 +140,22 @@ async def memory(server: Server, live: str) -> Rows:
             if exchange.status != (400 if kind == 1 else 200):
                 raise RuntimeError(f"unexpected reply: {exchange.reply!r}")
 
-    sizes = []
-    for count in (2000, *[5000] * 4):
+    sizes: dict[str, list[float]] = {"Frontend": [], "Engine": []}
+    for count in [5000] * 5:
         numbers = iter(range(count))
         await asyncio.gather(*(client(numbers) for _ in range(128)))
         processes = [psutil.Process(server.process.pid), *server.descendants()]
-        sizes.append(sum(process.memory_info().rss for process in processes) / 2**20)
-        print(f"{sizes[-1]:,.1f} MiB", flush=True)
-    growth = ", ".join(f"{size - sizes[0]:+.1f}" for size in sizes[1:])
-    return {"MiB gained after 5, 10, 15 and 20 thousand requests": growth}
+        whole = sum(process.memory_info().rss for process in processes) / 2**20
+        frontend = server.frontend().memory_info().rss / 2**20
+        sizes["Frontend"].append(frontend)
+        sizes["Engine"].append(whole - frontend)
+        print(f"frontend {frontend:,.1f} MiB, engine {whole - frontend:,.1f} MiB", flush=True)
+    return {
+        f"{name}, MiB: warm, then gained by 5, 10, 15, 20 thousand requests": (
+            f"{first:,.0f}; " + ", ".join(f"{size - first:+.1f}" for size in later)
+        )
+        for name, (first, *later) in sizes.items()
+    }
 
 
 async def sigterm(server: Server, live: str) -> Rows:

@@ -49,7 +49,7 @@ def handler() -> logging.Handler:
     as_json = os.environ.get(_FORMAT_VARIABLE) == "json"
     stream.setFormatter(JsonFormatter() if as_json else TextFormatter())
     if as_json:
-        _adopt_library_loggers()
+        _adopt_library_loggers(stream)
     return stream
 
 
@@ -62,12 +62,15 @@ def _is_not_a_refusal(record: logging.LogRecord) -> bool:
     return not (refused or str(record.msg).startswith("Error with model"))
 
 
-def _adopt_library_loggers() -> None:
+def _adopt_library_loggers(stream: logging.Handler) -> None:
     """These print to stderr by themselves, once they have been imported."""
     for name in ("transformers", "huggingface_hub", "torch"):
         logger = logging.getLogger(name)
         logger.handlers.clear()
         logger.propagate = True
+    # This one speaks while torch is still being imported, under the handler that torch has set.
+    early = logging.getLogger("torch.utils.cpp_extension")
+    early.handlers, early.propagate = [stream], False
 
 
 class _Formatter(logging.Formatter):

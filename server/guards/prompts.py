@@ -111,6 +111,9 @@ def _check_messages(field: str, messages: Any, limits: Limits) -> None:
         raise wrong(field, "a list of one or more objects")
     count = len(messages)
     for message in messages:
+        if isinstance(message.get("author"), dict):
+            # vLLM would take it for one of Harmony's messages, which its renderers cannot read.
+            raise invalid("A message has a `role` and a `name`, and no `author`.", param=field)
         for name in ("content", "tool_calls"):
             if isinstance(parts := message.get(name), list):
                 count += max(len(parts) - 1, 0)

@@ -17,6 +17,7 @@ conversation:
   - messages: [{role: user, content: [{type: input_audio, input_audio: {data: AA==, format: wav}}]}]
   - messages: [{role: assistant, content: a, reasoning: r, tool_calls: [*call]}]
   - messages: [{role: tool, content: a, tool_call_id: c, name: f}]
+  - messages: [{author: {role: user}, content: []}]
   - chat_template_kwargs: {enable_thinking: false, tools: [], documents: []}
 
 chat:

@@ -160,6 +160,12 @@ def test_what_would_be_ignored_or_unchecked_is_refused(fields):
     assert caught.value.param.startswith(next(iter(fields)))
 
 
+@pytest.mark.parametrize("kind", ["chat", "tokenize"])
+def test_a_message_in_harmonys_form_is_refused(kind):
+    with refusal("invalid_value", param="messages"):
+        check(kind, {"messages": [HELLO, {"author": {"role": "user"}}]})
+
+
 def test_values_that_ask_for_nothing_pass():
     nothing = {"store": False, "use_beam_search": False, "best_of": 1, "modalities": ["text"]}
     check("chat", nothing | {"user": "u", "metadata": {"a": "b"}, "anything": None})
