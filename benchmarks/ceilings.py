@@ -6,10 +6,10 @@ from benchmarks.timing import graph_us
 
 
 def bytes_per_us() -> float:
-    """Of a large copy, counting what is read and what is written."""
-    source = torch.randint(256, (512 << 20,), dtype=torch.uint8, device="cuda")
+    """Of a kernel that streams a large tensor, counting what is read and what is written."""
+    source = torch.randn(128 << 20, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.numel() / graph_us(lambda: target.copy_(source), calls=2, repeats=5)
+    return 2 * source.nbytes / graph_us(lambda: torch.neg(source, out=target), calls=2, repeats=5)
 
 
 def fp8_flops_per_us() -> float:

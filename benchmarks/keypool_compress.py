@@ -79,7 +79,7 @@ def main() -> None:
             rows.append(
                 [*row, graph_us(case["bare"]) if case["bare"] else "", case["bytes"] / rate]
             )
-    print(f"{machine()}; copy {rate / 1e6:.2f} TB/s; empty kernel {launch:.1f} us")
+    print(f"{machine()}; memory {rate / 1e6:.2f} TB/s; empty kernel {launch:.1f} us")
     print("Microseconds, vLLM / Galley")
     print(table(["requests x rows", "warm", "cold", "eager", "vLLM's bare kernel", "floor"], rows))
 

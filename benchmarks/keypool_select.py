@@ -166,7 +166,7 @@ def main() -> None:
             for case, stages in staged
             for cache in ("warm", "cold")
         ]
-    print(f"{machine()}; copy {memory / 1e6:.2f} TB/s; FP8 product {compute / 1e6:.0f} TFLOP/s")
+    print(f"{machine()}; memory {memory / 1e6:.2f} TB/s; FP8 product {compute / 1e6:.0f} TFLOP/s")
     print("Microseconds and megabytes, vLLM / Galley")
     print(table(["shape", "warm", "cold", "eager", "scratch", "floor", "vLLM's top-k"], whole))
     print(table(["shape", "cache", "DeepGEMM", "`score`", "vLLM's top-k", "`rank`"], parts))

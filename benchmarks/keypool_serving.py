@@ -75,8 +75,8 @@ def main() -> None:
         ]
         for server in servers:
             server.wait_ready()
-            complete(server, 1, 1, cached=True)
-            rates(server)
+            for requests in (1, BATCH):
+                complete(server, requests, 8, cached=True)
         with exclusive():
             rounds = [[rates(server) for server in servers] for _ in range(ROUNDS)]
 

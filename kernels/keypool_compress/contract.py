@@ -51,7 +51,7 @@ def expect_cache(cache: torch.Tensor, device: torch.device) -> None:
 @functools.cache
 def chains_launches(device: torch.device) -> bool:
     """Whether a kernel can be set up while the one before it still runs (Hopper and later)."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+    return bool(device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9)
 
 
 @functools.cache

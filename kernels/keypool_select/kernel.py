@@ -32,7 +32,7 @@ def select(
     expect("requests", requests, (rows,), INTEGERS, device)
     expect("positions", positions, (rows,), INTEGERS, device)
     width = table.shape[1] * cache.shape[1]
-    expect_selection(pool, topk, width)
+    expect_selection(pool, topk)
     expect_output(out, rows, pool, topk, device)
     chunk = scratch_bytes // (4 * max(width, 1))
     if chunk < 1 or together < 1:

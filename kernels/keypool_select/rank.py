@@ -1,8 +1,8 @@
 """From scores to finished rows of token indices: top-k, expansion and causal tail in one launch.
 
-A program holds up to a tile of values at once. A longer row is narrowed first, which is exact:
-the k best scores lie in the k groups with the best maxima, whatever the groups are. Groups are
-quads of adjacent scores and, above those, columns of quads that lie a tile apart.
+A program holds a tile of scores at once, in quads of four adjacent ones. A longer row is narrowed
+first, which is exact: the k best scores lie in the k groups with the best maxima, whatever the
+groups are. A group is every quad at some stride, and each round makes the stride longer.
 """
 
 import functools
@@ -16,27 +16,23 @@ from galley.kernels.keypool_compress import contract
 from galley.kernels.keypool_compress.contract import INTEGERS, expect
 from galley.kernels.keypool_select.largest import LOWEST, estimate, largest
 
-# Scores in a tile, threads a row, and registers a thread.
-WIDE = (8192, 256, 128)
-# For batches that fill the GPU several times over with rows of up to four such tiles.
-NARROW = (2048, 128, 64)
-NARROW_ROWS = 1024
-MOST_KEPT = WIDE[0] // 4
+MOST_KEPT = 2048
+# From so many rows on, more programs on a multiprocessor pay better than more registers for each.
+MANY_ROWS = 1024
+# Scores in a tile, of which a thread holds 32, and registers a thread.
+FEW = (8192, 128)
+MANY = (8192, 80)
+MANY_SHORT = (4096, 80)
+# Rows of up to so many scores take a path with a smaller tile.
+SHORT = tl.constexpr(2048)
 
 
-def most_pools(kept: int) -> int:
-    """The longest row from which `kept` pools can be chosen."""
-    return 4 * WIDE[0] * (WIDE[0] // _padded(kept)) - 4
-
-
-def expect_selection(pool: int, topk: int, pools: int) -> None:
+def expect_selection(pool: int, topk: int) -> None:
     contract.expect_pool(pool)
     if topk <= 0 or topk % pool or topk // pool > MOST_KEPT:
         raise ValueError(
             f"topk must be a multiple of the pool size {pool} up to {pool * MOST_KEPT}, not {topk}"
         )
-    if pools > (most := most_pools(topk // pool)):
-        raise ValueError(f"topk {topk} allows contexts of {most} pools at most, not of {pools}")
 
 
 def expect_output(out: torch.Tensor, rows: int, pool: int, topk: int, device: torch.device) -> None:
@@ -73,12 +69,14 @@ def rank(
         if rows and (scores.stride(0) % 4 or scores.data_ptr() % 16 or reach > room):
             raise ValueError("each row of scores must be aligned and padded to 16 bytes")
     longest = width if longest is None else min(longest, width)
-    expect_selection(pool, topk, longest)
+    expect_selection(pool, topk)
     if out.shape[0] == 0:
         return
     kept = topk // pool
-    narrow = out.shape[0] >= NARROW_ROWS and max(longest / 4, 4 * kept) <= NARROW[0]
-    tile, threads, registers = NARROW if narrow else WIDE
+    many = MANY_SHORT if longest <= MANY_SHORT[0] else MANY
+    tile, registers = many if out.shape[0] >= MANY_ROWS else FEW
+    tile = max(tile, 8 * _padded(kept))  # Each round must at least halve the quads.
+    threads = tile // 32
     chained = contract.chains_launches(device)
     # What is absent is passed with no rows, so that one compiled kernel serves every caller.
     keypool_rank[(out.shape[0],)](
@@ -176,43 +174,33 @@ def _best(
     line: tl.tuple, K: tl.constexpr, K_PAD: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr
 ) -> tl.tensor:
     """The columns of the K best scores of a line: (pointer, first column, end)."""
-    end = line[2]
-    if end <= TILE // 4:
-        best = _best_of_all(line, K, K_PAD, TILE // 4, THREADS)
-    elif end <= TILE:
-        best = _best_of_all(line, K, K_PAD, TILE, THREADS)
+    n, end = line[2] - line[1], line[2]
+    if end <= SHORT:
+        scores = _by_thread(_load(line, tl.arange(0, SHORT // 4)), THREADS)
+        guess, spread = estimate(scores, n, K)
+        value, thread, _ = largest(scores, n, guess, spread, K, K_PAD)
+        best = (value // 4 * scores.shape[1] + thread) * 4 + value % 4
     else:
-        real = tl.arange(0, K_PAD) < K
-        maxima = tl.full((TILE // THREADS, THREADS), float("-inf"), tl.float32)
-        for span in range(0, tl.cdiv(end, 4), TILE):
-            maxima = tl.maximum(maxima, _maxima(line, span + tl.arange(0, TILE), THREADS))
-        groups = tl.minimum(tl.cdiv(end, 4), TILE)
-        guess, spread = estimate(maxima, groups, K)
-        value, thread, cut = largest(maxima, groups, guess, spread, K, K_PAD)
-        quads = value * THREADS + thread
-        # From here on, few more than K values reach the last cut, which makes it a good guess.
-        if end > 4 * TILE:
-            spans = tl.arange(0, TILE // K_PAD)[:, None] * TILE
-            stacked = tl.reshape(tl.where(real[None, :], spans + quads[None, :], end), (TILE,))
-            maxima = _maxima(line, stacked, THREADS)
-            value, thread, cut = largest(maxima, TILE, cut, 0.7 * spread, K, K_PAD)
-            place = value * THREADS + thread
-            quads = place // K_PAD * TILE + tl.gather(quads, place % K_PAD, 0)
-        scores = _by_thread(_load(line, tl.where(real, quads, end)), THREADS)
-        value, thread, cut = largest(scores, 4 * K, cut, 0.6 * spread, K, K_PAD)
-        best = tl.gather(quads, value // 4 * scores.shape[1] + thread, 0) * 4 + value % 4
+        QUADS: tl.constexpr = TILE // 4
+        quads, stride = tl.arange(0, QUADS), tl.full((), QUADS, tl.int32)
+        cut, step = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+        while stride < tl.cdiv(end, 4):
+            maxima = tl.reshape(_maxima(line, quads, stride), (QUADS // THREADS, THREADS))
+            # Later rounds have few more than K values above the last cut: it is a good guess.
+            if stride == QUADS:
+                cut, step = estimate(maxima, stride, K)
+            row, column, cut = largest(maxima, tl.full((), QUADS, tl.int32), cut, step, K, K_PAD)
+            kept = tl.gather(quads, row * THREADS + column, 0)
+            members = kept[None, :] + tl.arange(0, QUADS // K_PAD)[:, None] * stride
+            quads = tl.reshape(tl.where(tl.arange(0, K_PAD)[None, :] < K, members, end), (QUADS,))
+            stride *= QUADS // K_PAD
+        tile = _by_thread(_load(line, quads), THREADS)
+        step *= 1.3  # Scores thin out more slowly than the maxima of their groups.
+        if end <= TILE:
+            cut, step = estimate(tile, n, K)
+        value, thread, _ = largest(tile, tl.minimum(n, TILE), cut, step, K, K_PAD)
+        best = tl.gather(quads, value // 4 * THREADS + thread, 0) * 4 + value % 4
     return best
-
-
-@triton.jit
-def _best_of_all(
-    line: tl.tuple, K: tl.constexpr, K_PAD: tl.constexpr, SIZE: tl.constexpr, THREADS: tl.constexpr
-) -> tl.tensor:
-    scores = _by_thread(_load(line, tl.arange(0, SIZE // 4)), THREADS)
-    n = line[2] - line[1]
-    guess, spread = estimate(scores, n, K)
-    value, thread, _ = largest(scores, n, guess, spread, K, K_PAD)
-    return (value // 4 * scores.shape[1] + thread) * 4 + value % 4
 
 
 @triton.jit
@@ -238,14 +226,22 @@ def _load(line: tl.tuple, quads: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _maxima(line: tl.tuple, quads: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
-    """The best score of each quad. Only the first and the last can be partly outside the line."""
+def _maxima(line: tl.tuple, quads: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """The best score of each group. The first and the last quad may be partly outside the line."""
     last = (line[2] - 1) >> 2
     of_first = tl.max(tl.reshape(_load(line, tl.zeros((1,), tl.int32)), (4,)))
     of_last = tl.max(tl.reshape(_load(line, tl.full((1,), last, tl.int32)), (4,)))
-    best = tl.where(quads == 0, of_first, _finite(tl.max(_read(line, quads), 1)))
-    best = tl.where(quads < last, best, tl.where(quads == last, of_last, float("-inf")))
-    return tl.reshape(best, (quads.shape[0] // THREADS, THREADS))
+    best = tl.full(quads.shape, LOWEST, tl.float32)
+    # Unrolled, this would cost more in instruction fetches. Reading a round ahead keeps the
+    # assembler from waiting for each load in turn.
+    ahead = _read(line, quads)
+    for offset in range(0, last, stride):
+        members, found = quads + offset, tl.max(ahead, 1)
+        ahead = _read(line, members + stride)
+        best = tl.where((members > 0) & (members < last) & (found > best), found, best)
+    best = tl.where(quads == 0, tl.maximum(best, of_first), best)
+    best = tl.where(quads == last % stride, tl.maximum(best, of_last), best)
+    return tl.where(quads <= last, tl.minimum(best, -LOWEST), float("-inf"))
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from galley.kernels.keypool_compress.contract import DIM, INTEGERS, expect
 HEAD_COUNTS = (16, 32, 64)
 # Pools a step, pipeline stages, and programs a multiprocessor: for one row, and for several.
 ALONE = (128, 3, 4)
-SHARED = (64, 5, 3)
+SHARED = (64, 5, 2)
 # Rows times heads of one matrix product. A step makes up to two products with the same keys.
 WIDEST = 128
 # So many bundles of rows are shared out evenly, however unequal their contexts.
@@ -156,7 +156,7 @@ def keypool_score(
             groups = (_group(batch, inputs, outputs, owned, requests_ptr, 0, FIRST, HEADS),)
             if SECOND:
                 second = _group(batch, inputs, outputs, owned, requests_ptr, FIRST, SECOND, HEADS)
-                groups = (groups[0], second)
+                groups = (groups[0], second)  # type: ignore[assignment]
             _scan(groups, request, stretch, paging, HEADS, PAGE, POOLS, STAGES)
             request = tl.max(tl.where(requests < request, requests, -1))
         step = begin + tl.cdiv(n, POOLS)

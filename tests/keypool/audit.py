@@ -90,7 +90,9 @@ def compare(op, inputs, pooling, metadata):
     tied &= torch.where((ours >= seen[:, None] * pool), ours == theirs, True).all(1)
     differs = real & (ours != theirs).any(1)
 
-    stock(op, inputs, pooling, *stock_caches[key], writes=True)
+    # Stock would put those rows into its ring too, over the keys of real ones.
+    masked = pooling | {"positions": torch.where(real, positions, -1)}
+    stock(op, inputs, masked, *stock_caches[key], writes=True)
     a, b = (stored(pages, slots.clamp(min=0)) for pages in (cache, stock_caches[key][0]))
     wrong = ~((a - b).norm(dim=1) <= 0.02 * a.norm(dim=1))
     written = real & (slots >= 0)

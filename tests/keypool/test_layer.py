@@ -42,6 +42,8 @@ STEPS = {
 
 @pytest.fixture(autouse=True)
 def cuda_stages(monkeypatch):
+    monkeypatch.setattr(step, "SHARING_ROWS", 12)
+
     def gather(cache, keys, scales, table, bounds):
         for pages, start, end in zip(table.long(), bounds[:-1], bounds[1:], strict=True):
             for target, plane in zip((keys, scales), planes(cache), strict=True):

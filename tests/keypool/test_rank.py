@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from galley.kernels.keypool_select.rank import most_pools, rank
+from galley.kernels.keypool_select.rank import rank
 from tests.keypool.world import DEVICE, UNWRITTEN, assert_row, output
 
 gpu = pytest.mark.gpu
@@ -48,8 +48,8 @@ def check(lines, pool=4, topk=2048, *, starts=None):
     on_device = torch.tensor(positions, device=DEVICE)
     longest = max(map(len, lines))
     rank(scores.to(DEVICE), on_device, out, pool, topk, starts=starts, ends=ends, longest=longest)
-    for row, line in enumerate(lines):
-        assert_row(out[row], line, positions[row], pool, topk)
+    for row, line, position in zip(out.cpu(), lines, positions, strict=True):
+        assert_row(row, line, position, pool, topk)
 
 
 @pytest.mark.parametrize("kind", SCORES)
@@ -59,7 +59,7 @@ def test_the_choice_is_exact(kind, n):
 
 
 @gpu
-@pytest.mark.parametrize(("rows", "octaves"), [(100, 8), (1024, 4)])
+@pytest.mark.parametrize(("rows", "octaves"), [(100, 8), (1024, 3), (1024, 5)])
 @pytest.mark.parametrize("kind", SCORES)
 def test_many_rows_of_any_length_and_start(kind, rows, octaves):
     lengths = (2 ** (9 + octaves * torch.rand(rows))).int().tolist()
@@ -67,7 +67,7 @@ def test_many_rows_of_any_length_and_start(kind, rows, octaves):
 
 
 @pytest.mark.parametrize(
-    "n", [0, 1, 4, 511, 512, 513, 2048, 2050, 8192, 8193, 32768, 32769, most_pools(512)]
+    "n", [0, 1, 4, 511, 512, 513, 2048, 2050, 8192, 8193, 32768, 32769, 600_001]
 )
 def test_capacities(n):
     check([torch.randn(n)])
@@ -78,15 +78,15 @@ def test_lines_that_start_anywhere():
 
 
 def test_the_tiling_for_large_batches(monkeypatch):
-    monkeypatch.setattr("galley.kernels.keypool_select.rank.NARROW_ROWS", 1)
-    check([torch.randn(n) for n in (513, 2048, 2049, 8192, 8192)], starts=[0, 0, 2, 0, 3])
+    monkeypatch.setattr("galley.kernels.keypool_select.rank.MANY_ROWS", 1)
+    check([torch.randn(n) for n in (513, 2048, 2049, 4096, 4096)], starts=[0, 0, 2, 0, 3])
 
 
 @pytest.mark.parametrize(
     ("pool", "topk"), [(8, 2048), (16, 2048), (4, 4), (4, 400), (2, 4096), (32, 2048)]
 )
 def test_other_pools_and_budgets(pool, topk):
-    check([torch.randn(n) for n in (topk // pool + 1, 3000, 9000)], pool, topk)
+    check([torch.randn(n) for n in (topk // pool + 1, 3000, 9000, 40_000)], pool, topk)
 
 
 @pytest.mark.parametrize("pool", [4, 16])
@@ -121,9 +121,3 @@ def test_scores_that_cannot_be_read_in_quads_are_refused():
     scores, positions = torch.randn(2, 1001, device=DEVICE), torch.tensor([1, 2], device=DEVICE)
     with pytest.raises(ValueError, match="aligned and padded to 16 bytes"):
         rank(scores, positions, output(2, 4, 2048), 4, 2048)
-
-
-def test_a_context_beyond_the_limit_is_refused():
-    scores, positions = torch.empty(1, 600_000, device=DEVICE), torch.tensor([1], device=DEVICE)
-    with pytest.raises(ValueError, match="allows contexts of 524284 pools at most"):
-        rank(scores, positions, output(1, 4, 2048), 4, 2048)

@@ -255,8 +255,8 @@ def test_replay_follows_its_inputs_across_the_budget():
 def test_new_lengths_compile_nothing_and_never_sync():
     worlds = [World([length]).fill() for length in (1100, 4096, 5000, 140_000)]
     out = output(1100, 4, TOPK)
-    for rows in (2, 1100):
-        launch(worlds[0], worlds[0].batch([(0, 0, rows)]), out)
+    for world, rows in ((worlds[0], 2), (worlds[0], 1100), (worlds[3], 1100)):
+        launch(world, world.batch([(0, 0, rows)]), out)
     before = compiled(keypool_score), compiled(keypool_rank)
     cases = [(w, w.batch([(0, 0, rows)])) for w in worlds for rows in (1, 16, 17, 1100)]
     torch.cuda.set_sync_debug_mode("error")

@@ -23,14 +23,14 @@ REPLACED = (
     *("cooperative_topk", "persistent_topk", "topKPerRow"),
 )
 # vLLM's default graph mode: whole graphs for decode, pieces around the indexer for the rest.
-GRAPHS = [*shapes.gpu_flags(graphs=False, cache_gb=0.6)[:-1], "--compilation-config"]
+GRAPHS = [*shapes.gpu_flags(batch=16, graphs=False, cache_gb=0.6)[:-1], "--compilation-config"]
 ENGINES = {
     "on": (False, shapes.gpu_flags(cache_gb=0.6)),
     "off": (False, [*shapes.gpu_flags(cache_gb=0.6), "--kernels", "off"]),
     "eager": (True, [*shapes.gpu_flags(graphs=False, cache_gb=0.6), "--no-enable-prefix-caching"]),
     "graphs": (True, [*GRAPHS, '{"cudagraph_capture_sizes": [1, 2, 4, 8, 16]}']),
     "mtp3": (True, [*GRAPHS, '{"cudagraph_capture_sizes": [4, 16, 32]}', "--mtp", "3"]),
-    "mtp5": (True, [*GRAPHS, '{"cudagraph_capture_sizes": [6, 24, 48]}', "--mtp", "5"]),
+    "mtp5": (True, [*GRAPHS, '{"cudagraph_capture_sizes": [6, 24, 96]}', "--mtp", "5"]),
 }
 
 
@@ -139,6 +139,12 @@ def test_every_step_selects_what_stock_selects(engines, name):
         for counts in phases.values():
             assert counts["rows_scored"] > 100 and counts["pools"] > 20
             assert counts["rows_different"] == counts["pools_different"] == 0
+    if "mtp" in name:
+        # A draft layer sees each accepted token and each draft but the last: as many rows as the
+        # model's layer less one a step. So no row of a replayed draft step lacks its ring.
+        target, draft = (phases["decode"]["rows"] for phases in layers.values())
+        drafts = int(name[-1])
+        assert draft >= target * drafts / (drafts + 1)
     assert "keypool_" not in "".join(
         line for line in engine.server.log().splitlines() if "JIT" in line
     )

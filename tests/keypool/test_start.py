@@ -6,11 +6,12 @@ import pytest
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor import custom_op
+from vllm.v1.attention.backends.mla.indexer import KpoolTailBackend
 
 from galley.server.engine.features import keypool
 from galley.server.engine.plugin import keypool as plugin
 from galley.server.engine.plugin.keypool import indexer
-from galley.server.errors import StartupError
+from galley.server.engine.plugin.keypool.tails import TailBuilder
 from tests import shapes
 from tests.keypool.layers import CONFIG, OURS, STOCK, make
 from tests.keypool.world import World
@@ -65,22 +66,15 @@ def test_what_is_left_to_vllm_is_said(plan, flags, options, reason):
     assert reason in launch.decisions["keypool"][1]
 
 
-def test_a_context_too_long_for_the_top_k_is_refused(plan):
-    launch, sizes = plan(), SimpleNamespace(index_kpool=4, index_topk=2048)
-    model = SimpleNamespace(hf_text_config=sizes, max_model_len=2**20)
-    keypool.check(launch, SimpleNamespace(model_config=model))
-    model.max_model_len = 2**22
-    with pytest.raises(StartupError, match="Lower --max-model-len"):
-        keypool.check(launch, SimpleNamespace(model_config=model))
-
-
 def test_once_installed_vllms_class_builds_ours_without_parameters(monkeypatch):
     monkeypatch.setattr(custom_op, "op_registry_oot", {})
     monkeypatch.setattr(OURS, "name", OURS.name)
+    monkeypatch.setattr(KpoolTailBackend, "get_builder_cls", KpoolTailBackend.get_builder_cls)
     assert type(make(STOCK, World([8]), 1)) is STOCK
     plugin.prepare_worker({})
     op = make(STOCK, World([8]), 1)
     assert type(op) is OURS and not op.state_dict()
+    assert KpoolTailBackend.get_builder_cls() is TailBuilder
 
 
 def test_a_cache_format_that_we_do_not_write_is_refused():

@@ -6,7 +6,6 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from galley.server.engine.launch import Launch
-from galley.server.errors import StartupError
 
 PLUGIN = "keypool"
 
@@ -21,23 +20,6 @@ def configure(launch: Launch) -> None:
     else:
         launch.enable(PLUGIN)
         launch.note(PLUGIN, "galley", launch.recipe.origin("plugins"))
-
-
-def check(launch: Launch, vllm_config: Any) -> None:
-    """The sizes as vLLM has read them, with its defaults and the final context length."""
-    if PLUGIN not in launch.plugins:
-        return
-    from galley.kernels.keypool_select.rank import expect_selection
-
-    model = vllm_config.model_config
-    pool, topk = model.hf_text_config.index_kpool, model.hf_text_config.index_topk
-    try:
-        expect_selection(pool, topk, model.max_model_len // pool)
-    except ValueError as error:
-        raise StartupError(
-            f"The KeyPool kernels cannot serve this model: {error}. Lower --max-model-len, or "
-            "start with --kernels off."
-        ) from None
 
 
 def _in_engine(args: Any) -> Iterator[str]:
@@ -66,6 +48,6 @@ def _in_model(config: Any) -> Iterator[str]:
     if max(heads, 32) not in HEAD_COUNTS:  # vLLM pads fewer heads to 32.
         yield f"{heads} index heads"
     try:
-        expect_selection(pool, topk, 0)
+        expect_selection(pool, topk)
     except ValueError as error:
         yield f"these sizes ({error})"

@@ -5,9 +5,10 @@ from typing import Any
 
 def prepare_worker(options: dict[str, Any]) -> None:
     # Not in `register`: the model's modules must be imported after vLLM has chosen its graph mode.
-    from galley.server.engine.plugin.keypool import indexer
+    from galley.server.engine.plugin.keypool import indexer, tails
 
     indexer.install()
+    tails.install()
 
 
 def report(worker: Any, options: dict[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,12 @@ from vllm.v1.worker.workspace import current_workspace_manager
 
 from galley.kernels.keypool_compress.contract import DIM
 from galley.kernels.keypool_compress.kernel import compress
-from galley.kernels.keypool_select.rank import NARROW_ROWS, rank
+from galley.kernels.keypool_select.rank import MANY_ROWS, MANY_SHORT, rank
 from galley.kernels.keypool_select.score import score
+
+# Where sharing keys among a request's rows makes the Triton scorer faster than DeepGEMM.
+SHARING_FROM = 5
+SHARING_ROWS = 96
 
 
 class Layer(NamedTuple):
@@ -67,12 +71,12 @@ def _decode(layer: Layer, rows: Rows, metadata: Any, out: torch.Tensor) -> None:
 def _decode_scores(
     layer: Layer, queries: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor, metadata: Any
 ) -> torch.Tensor:
-    """DeepGEMM is faster, unless it would read the keys once for each draft, or needs padding."""
+    """DeepGEMM scores, unless it would reread many keys for each draft, or needs padded rows."""
     decode, n = metadata.decode, counts.shape[0]
     table, (entries, together) = decode.block_table, decode.seq_lens.shape
     each = decode.write_max_decode_len
     even = decode.decode_is_uniform and n == metadata.num_decodes * each
-    if together == 1 and even and 1 < each <= layer.most_together:
+    if together == 1 and even and SHARING_FROM <= each <= layer.most_together and n >= SHARING_ROWS:
         table, together = table[::each], each  # Undo the flattening.
     elif n == entries * together and entries == table.shape[0]:
         return fp8_fp4_paged_mqa_logits(
@@ -136,6 +140,6 @@ def warm_up(layer: Layer, rows: Rows) -> None:
             rows.queries[:1], rows.weights[:1], layer.cache, nothing, nothing[0], layer.longest,
             together=together,
         )  # fmt: skip
-    for count in (1, NARROW_ROWS):
+    for count, width in ((1, 4), (MANY_ROWS, 4), (MANY_ROWS, 2 * MANY_SHORT[0])):
         out = rows.out.new_empty((count, rows.out.shape[1]))
-        rank(None, rows.positions[:0], out, layer.pool, layer.topk)
+        rank(rows.weights.new_empty((0, width)), rows.positions[:0], out, layer.pool, layer.topk)

@@ -1,0 +1,37 @@
+"""Keeps each draft step on its own request's ring.
+
+vLLM's graph of the draft steps moves the tail slots on within the blocks that they were last built
+with: none, or those of an earlier batch, which may have been handed to other requests since.
+"""
+
+from typing import Any
+
+import torch
+from vllm.v1.attention.backends.mla import indexer
+
+
+class TailBuilder(indexer.KpoolTailMetadataBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        slots = self.slot_mapping_buffer
+        self.one_row_each = torch.arange(len(slots) + 1, dtype=torch.int32, device=slots.device)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Any:
+        metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        metadata.block_table = common_attn_metadata.block_table_tensor
+        return metadata
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        n = metadata.num_decode_tokens
+        # Padding has no length, but may still have a block.
+        blocks = metadata.block_table[:n, :1] * (metadata.seq_lens[:n, None] > 0)
+        slots, ring = metadata.slot_mapping[:n], self.kv_cache_spec.block_size
+        indexer.compute_kpool_tail_slot_mapping(
+            slots, blocks, self.one_row_each[: n + 1], metadata.positions, n, n, ring, out=slots
+        )
+
+
+def install() -> None:
+    indexer.KpoolTailBackend.get_builder_cls = staticmethod(lambda: TailBuilder)
