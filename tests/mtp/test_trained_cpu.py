@@ -67,10 +67,10 @@ def assert_same_but_for_near_ties(model, prompts, ours, theirs):
     assert [p for p in simulate.partings(model, prompts, ours, theirs) if p.gap > NEAR_TIE] == []
 
 
-def assert_as_simulated(server, k, model, prompts, plain):
+def assert_as_simulated(server, k, model, prompts, wanted):
     drafts = served.Drafts(server, k)
     answers = served.greedy(server, prompts, ANSWER)
-    assert_same_but_for_near_ties(model, prompts, answers, plain["answers"])
+    assert_same_but_for_near_ties(model, prompts, answers, wanted)
     rates, simulated = drafts.rates(), simulate.acceptance(model, prompts, answers, k)
     print(f"k = {k}: served {served.percent(rates)}; simulated {served.percent(simulated)}")
     assert rates == pytest.approx(simulated, abs=0.02)
@@ -98,9 +98,29 @@ def test_without_mtp_the_engine_writes_what_torch_does(model, prompts, plain):
     assert_same_but_for_near_ties(model, prompts, plain["answers"], wanted)
 
 
+@pytest.mark.full
+def test_a_broken_draft_keeps_the_output_and_trips_the_warning(trained, prompts, plain, tmp_path):
+    broken = checkpoint.copy_with_broken_draft(trained, tmp_path / "broken")
+    model = checkpoint.load(broken)
+    with serve(broken, *FLAGS) as server:
+        assert "MTP is not paying" not in server.log()
+        for _ in range(2):  # A verdict takes 1,000 drafts.
+            rates = assert_as_simulated(server, 3, model, prompts, plain["answers"])
+        assert rates[0] < 0.25
+        assert logged(server, "MTP is not paying")
+
+
+@pytest.mark.full
+def test_tensor_parallel_2(trained, model, prompts):
+    wanted = simulate.greedy(model, prompts, ANSWER)
+    with serve(trained, *FLAGS, "--tensor-parallel-size", "2") as server:
+        assert "live in 2 worker(s)" in server.log()
+        assert assert_as_simulated(server, 3, model, prompts, wanted)[0] > 0.4
+
+
 def test_greedy_output_is_that_without_mtp(server, model, prompts, plain):
     assert decision(server)[0] == server.k
-    rates = assert_as_simulated(server, server.k, model, prompts, plain)
+    rates = assert_as_simulated(server, server.k, model, prompts, plain["answers"])
     assert rates[0] > 0.4
     assert rates[-1] > 0.1
     assert server.metric("galley_mtp_mean_accepted_length") > 1.4
@@ -201,21 +221,3 @@ def test_what_mtp_can_honour_is_served(server):
 def test_the_log_gives_acceptance(server, prompts):
     served.greedy(server, prompts[:1], 8)
     assert logged(server, "accepted by position")
-
-
-@pytest.mark.full
-def test_a_broken_draft_keeps_the_output_and_trips_the_warning(trained, prompts, plain, tmp_path):
-    broken = checkpoint.copy_with_broken_draft(trained, tmp_path / "broken")
-    with serve(broken, *FLAGS) as server:
-        assert "MTP is not paying" not in server.log()
-        for _ in range(2):  # A verdict takes 1,000 drafts.
-            rates = assert_as_simulated(server, 3, checkpoint.load(broken), prompts, plain)
-        assert rates[0] < 0.25
-        assert logged(server, "MTP is not paying")
-
-
-@pytest.mark.full
-def test_tensor_parallel_2(trained, model, prompts, plain):
-    with serve(trained, *FLAGS, "--tensor-parallel-size", "2") as server:
-        assert "live in 2 worker(s)" in server.log()
-        assert assert_as_simulated(server, 3, model, prompts, plain)[0] > 0.4
