@@ -32,7 +32,7 @@ STOCK_FLAGS = ("--no-enable-prefix-caching", "--mm-processor-cache-gb", "0")
 STOCK_ENV = {"TRITON_ALLOW_NON_CONSTEXPR_GLOBALS": "1"}
 # Encoder graphs of 2,400 tile tokens hold four A4 pages with no padding.
 GRAPHS = "-cc.cudagraph_mm_encoder=true -cc.encoder_cudagraph_token_budgets=[2400]"
-SERVERS = ("galley", f"vllm --api-server-count 8 {GRAPHS}", "vllm")
+SERVERS = ("galley", f"vllm --api-server-count 12 {GRAPHS}", "vllm")
 # DeepSeek-OCR's cache for one token, and more tokens than an A4 page's prompt has.
 CACHE_BYTES, PROMPT_TOKENS = 12 * 2 * 1280 * 2, 960
 # Connections that open in one instant would all be accepted by one of several API processes.
@@ -71,8 +71,21 @@ def cpu_seconds(server: serving.Server) -> tuple[float, float]:
     """Spent outside the engine, and inside it."""
     spent = [0.0, 0.0]
     for process in (psutil.Process(server.process.pid), *server.descendants()):
-        spent["EngineCore" in " ".join(process.cmdline())] += sum(process.cpu_times()[:2])
+        inside = any(name in " ".join(process.cmdline()) for name in ("EngineCore", "::Worker"))
+        spent[inside] += sum(process.cpu_times()[:2])
     return spent[0], spent[1]
+
+
+def gpu_busy() -> int:
+    return pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByIndex(0)).gpu
+
+
+def require_idle_gpu() -> None:
+    for _ in range(20):
+        if gpu_busy() < 5:
+            return
+        time.sleep(0.1)
+    raise RuntimeError("another process is using the GPU, which would spoil the timing")
 
 
 async def load(server: serving.Server, requests: list[bytes], at_once: int, tokens: int) -> Run:
@@ -89,9 +102,8 @@ async def load(server: serving.Server, requests: list[bytes], at_once: int, toke
             prompts.add(reply["usage"]["prompt_tokens"])
 
     async def watch() -> None:
-        card = pynvml.nvmlDeviceGetHandleByIndex(0)
         while True:
-            busy.append(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
+            busy.append(gpu_busy())
             await asyncio.sleep(0.2)
 
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
@@ -122,11 +134,13 @@ def compare(options: argparse.Namespace, scratch: Path) -> dict[str, Run]:
         }
         kinds = (pages.prose, pages.columns, pages.report)
         images = [chat.image(pages.picture(kinds[seed % 3](seed), dpi=150)) for seed in range(24)]
-        for line, server in servers.items():
+        for line, server in servers.items():  # All are idle before any is timed.
             server.wait_ready()
             asyncio.run(load(server, bodies(line, images, 32, 32), at_once, 32))
+        for line, server in servers.items():
             requests = bodies(line, images, options.pages, tokens)
             with exclusive():
+                require_idle_gpu()
                 runs[line] = asyncio.run(load(server, requests, at_once, tokens))
             print(f"{line}: {runs[line]}", flush=True)
             server.stop()
