@@ -14,7 +14,6 @@ import random
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.timing import exclusive, machine, table
@@ -23,27 +22,23 @@ from tests.serving import Server, serve
 
 # Three linear-attention layers to each sparse one, as transformers' config has by default.
 LAYERS = (*["linear_attention"] * 3, "full_attention") * 2
-BATCH, CONTEXT, TOKENS, ROUNDS = 16, 32_000, 256, 3
+BATCH, CONTEXT, TOKENS, ROUNDS = 16, 32_000, 160, 3
 
 
 def complete(server: Server, requests: int, tokens: int, *, cached: bool) -> float:
-    """Seconds for so many requests at once. They share a prompt, which may be in the cache."""
+    """Seconds for so many completions of one prompt, which may be in the cache."""
     body = {
         "model": server.model,
         "prompt": random.Random(0).choices(range(300, 4000), k=CONTEXT),
         "max_tokens": tokens,
-        "temperature": 0,
+        "n": requests,
+        "temperature": 1,
         "ignore_eos": True,
         "cache_salt": "shared" if cached else os.urandom(8).hex(),
     }
-
-    def send(_: int) -> None:
-        reply = server.http.post("/v1/completions", json=body).raise_for_status()
-        assert reply.json()["usage"]["completion_tokens"] == tokens
-
     start = time.perf_counter()
-    with ThreadPoolExecutor(requests) as pool:
-        list(pool.map(send, range(requests)))
+    reply = server.http.post("/v1/completions", json=body).raise_for_status()
+    assert reply.json()["usage"]["completion_tokens"] == requests * tokens
     return time.perf_counter() - start
 
 
@@ -75,6 +70,7 @@ def main() -> None:
         ]
         for server in servers:
             server.wait_ready()
+            complete(server, 1, 1, cached=False)
             for requests in (1, BATCH):
                 complete(server, requests, 8, cached=True)
         with exclusive():

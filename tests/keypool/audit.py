@@ -17,10 +17,11 @@ from galley.server.engine.plugin.keypool.indexer import KeyPoolIndexer
 # Scores this close, as a share of the row's largest, count as tied.
 TIE = 2e-3
 COUNTS = (
-    *("rows", "rows_scored", "rows_tied", "rows_different"),
+    *("rows", "rows_scored", "rows_tied", "rows_nan", "rows_different"),
     *("pools", "pools_different", "split_pools", "split_pools_different"),
 )
-tallies, stock_caches = {}, {}
+FACTS = ("row", "rows", "first", "position", "pools", "our_count", "stock_count", "nan")
+tallies, examples, stock_caches = {}, {}, {}
 
 
 def attach():
@@ -45,7 +46,9 @@ def collect():
             phase: dict(zip(COUNTS, counts, strict=True))
             for phase, counts in zip(("decode", "prefill"), tally.tolist(), strict=True)
         }
+        found[layer]["last_difference"] = dict(zip(FACTS, examples[layer].tolist(), strict=True))
         with torch.inference_mode():
+            examples[layer].zero_()
             tally.zero_()
     return found
 
@@ -67,13 +70,15 @@ def compare(op, inputs, pooling, metadata):
     if key not in stock_caches:
         stock_caches[key] = [cache.new_zeros(cache.shape), tails.new_zeros(tails.shape)]
         tallies.setdefault(key[0], slots.new_zeros(2, len(COUNTS)))
+        examples.setdefault(key[0], slots.new_zeros(len(FACTS)))
 
     row, positions = torch.arange(n, device=slots.device), pooling["positions"][:n]
     block = metadata[op.tail_cache.prefix].slot_mapping[:n] // tails.shape[2]
     begins = (block != block.roll(1)) | (row == 0)
     first = torch.where(begins, row, 0).cummax(0).values
     # A drafter keeps the rows of rejected tokens, with positions left over from earlier steps.
-    real = (block > 0) & (positions - positions[first] == row - first)
+    breaks = ~begins & (positions != positions.roll(1) + 1)
+    real = (block > 0) & (torch.where(breaks, row, 0).cummax(0).values <= first)
     prefill = row >= step.num_decode_tokens
 
     # Stock selects from our cache, so that a pool which it wrote wrongly cannot spread.
@@ -86,15 +91,28 @@ def compare(op, inputs, pooling, metadata):
     )  # fmt: skip
     a, b = (worth(tokens, scores, seen, pool) for tokens in (ours, theirs))
     tied = (a - b).abs().amax(1) <= TIE * a.abs().amax(1)
-    tied &= ((ours >= 0).sum(1) == (theirs >= 0).sum(1)) & (seen * pool > op.topk_tokens)
-    tied &= torch.where((ours >= seen[:, None] * pool), ours == theirs, True).all(1)
+    # Among NaN scores, as among tied ones, any choice of the right size will do.
+    visible = torch.arange(scores.shape[1], device=row.device) < seen[:, None]
+    nan = (scores.isnan() & visible).any(1)
+    counts = [(tokens >= 0).sum(1) for tokens in (ours, theirs)]
+    sound = (counts[0] == counts[1]) & (seen * pool > op.topk_tokens)
+    sound &= torch.where((ours >= seen[:, None] * pool), ours == theirs, True).all(1)
     differs = real & (ours != theirs).any(1)
+    excused = sound & (tied | nan)
+
+    given = torch.zeros_like(row)
+    if step.num_decode_tokens:
+        given[: step.num_decode_tokens] = step.decode.seq_lens.view(-1)
+    facts = torch.stack([row, row * 0 + n, first, positions, given, *counts, nan.long()], 1)
+    last = (differs & ~(sound & tied)).long().max(0, keepdim=True)
+    examples[key[0]].copy_(torch.where(last.values > 0, facts[last.indices][0], examples[key[0]]))
 
     # Stock would put those rows into its ring too, over the keys of real ones.
     masked = pooling | {"positions": torch.where(real, positions, -1)}
     stock(op, inputs, masked, *stock_caches[key], writes=True)
     a, b = (stored(pages, slots.clamp(min=0)) for pages in (cache, stock_caches[key][0]))
     wrong = ~((a - b).norm(dim=1) <= 0.02 * a.norm(dim=1))
+    wrong &= pooling["gate_score"][:n].isfinite().all(1)
     written = real & (slots >= 0)
     split = written & prefill & (row - first < pool - 1)
     whole = written & ~split
@@ -103,8 +121,9 @@ def compare(op, inputs, pooling, metadata):
     flags = [
         real,
         scored,
-        differs & tied,
-        differs & ~tied,
+        differs & excused & ~nan,
+        differs & excused & nan,
+        differs & ~excused,
         whole,
         whole & wrong,
         split,

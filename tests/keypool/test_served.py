@@ -135,8 +135,9 @@ def test_every_step_selects_what_stock_selects(engines, name):
     layers = engine.ask("tally")
     print(json.dumps(layers))
     assert len(layers) == (2 if "mtp" in name else 1)
-    for phases in layers.values():
-        for counts in phases.values():
+    for index, phases in enumerate(layers.values()):
+        for counts in (phases["decode"], phases["prefill"]):
+            assert index > 0 or counts["rows_nan"] == 0
             assert counts["rows_scored"] > 100 and counts["pools"] > 20
             assert counts["rows_different"] == counts["pools_different"] == 0
     if "mtp" in name:
