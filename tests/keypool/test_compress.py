@@ -167,10 +167,11 @@ def test_no_rows_change_nothing_and_no_whole_pool_only_the_ring():
 
 @pytest.mark.parametrize("requests", [1, 3, 65, pytest.param(1100, marks=pytest.mark.gpu)])
 def test_requests_in_any_order_mixing_decode_and_prefill(requests):
-    world, done, batches = World([64] * requests, ring=8).fill(), [5] * requests, []
+    world, batches = World([64] * requests, ring=8).fill(), []
+    done = [5 + r % 4 for r in range(requests)]
     for _ in range(2):
         order = torch.randperm(requests).tolist()
-        spans = [(r, done[r], 1 + r % 3 if r % 16 else 11) for r in order]
+        spans = [(r, done[r], 11 if r % 64 == 0 else 2 if r % 8 == 1 else 1) for r in order]
         batches.append(world.batch(spans))
         for request, _, rows in spans:
             done[request] += rows
