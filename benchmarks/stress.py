@@ -126,7 +126,7 @@ async def dropped(server: Server, live: str) -> Rows:
 
 
 async def memory(server: Server, live: str) -> Rows:
-    """The first round warms up. Of ten requests, four are streamed, one is refused and one is dropped."""
+    """A first round warms up. Of ten requests four are streamed, one refused, one dropped."""
 
     async def client(numbers: Any) -> None:
         for number in numbers:

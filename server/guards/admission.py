@@ -5,6 +5,7 @@ from contextvars import ContextVar
 
 from galley.server import metrics
 from galley.server.errors import ApiError
+from galley.server.guards import collector
 from galley.server.guards.limits import Limits
 
 
@@ -38,6 +39,8 @@ class Admission:
         self.in_flight += 1
         self.sequences += 1
         self._idle.clear()
+        if self.in_flight >= collector.CROWD:
+            collector.postpone_full_collections()
         metrics.IN_FLIGHT.inc()
         return Ticket(self)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import socket
 import threading
@@ -147,7 +148,7 @@ def rest(sock):
 
 @contextlib.contextmanager
 def running(*flags):
-    front = Front(flags)
+    front, thresholds = Front(flags), gc.get_threshold()
     thread = threading.Thread(target=lambda: uvloop.run(front.server.serve([front.sock])))
     thread.start()
     try:
@@ -157,6 +158,7 @@ def running(*flags):
             connection.close()
         front.server.should_exit = True
         thread.join()
+        gc.set_threshold(*thresholds)  # a burst's timer has ended with the loop
 
 
 class _Files(BaseHTTPRequestHandler):

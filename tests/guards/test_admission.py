@@ -1,13 +1,18 @@
 """The queue, and clients that leave, stall or flood."""
 
 import asyncio
+import gc
 import json
+import ssl
 import time
+from unittest import mock
 
 import pytest
 
 from galley.server import metrics
-from galley.server.guards import turnstile
+from galley.server.guards import collector, turnstile
+from galley.server.guards.admission import Admission
+from galley.server.guards.limits import Limits
 from tests.guards.harness import eventually, head, rest, sample, status, wire
 
 
@@ -130,6 +135,24 @@ def test_a_probe_at_the_end_of_the_backlog_is_answered_before_the_burst(start, m
     assert status(quiet) == 200
 
 
+def test_connections_swept_from_the_backlog_get_tls(start, pem):
+    front = start("--ssl-certfile", pem)
+    swept = front.guards.lobby._serve = mock.Mock(wraps=front.guards.lobby._serve)
+    tls = ssl.create_default_context(cafile=pem)
+
+    def secure(sock, prompt):
+        front.sockets.append(sock := tls.wrap_socket(sock, server_hostname="files.test"))
+        sock.sendall(wire(prompt))
+        return sock
+
+    secure(front.connect(), "block")
+    eventually(lambda: front.gateway.working)
+    sockets = [front.connect() for _ in range(100)]
+    front.gateway.unblock.set()
+    assert {status(secure(sock, "hi")) for sock in sockets} == {200}
+    assert swept.called
+
+
 def test_a_body_that_stops_gets_408(start):
     front = start("--limit", "read_seconds=0.3")
     reply = rest(front.connect(head(100) + b"{"))
@@ -208,6 +231,29 @@ def test_pipelining_is_served_and_bounded(start):
     assert rest(front.connect(wire("hi") * 10 + last)).count(b"HTTP/1.1 200") == 10
     assert rest(front.connect(wire("wait") * 100)) == b""
     eventually(lambda: is_empty(front))
+
+
+def test_full_collections_wait_out_a_burst_and_no_longer(monkeypatch):
+    monkeypatch.setattr(collector, "POSTPONE_SECONDS", 0)
+    usual = gc.get_threshold()
+
+    def full_collections():
+        return gc.get_stats()[2]["collections"]
+
+    async def burst():
+        admission = Admission(Limits())
+        admission.open()
+        tickets = [admission.enter() for _ in range(collector.CROWD + 1)]
+        before = full_collections()
+        held = [[] for _ in range(500_000)]
+        assert full_collections() == before
+        await asyncio.sleep(0.01)
+        assert (full_collections(), gc.get_threshold()) == (before + 1, usual)
+        held.clear()
+        for ticket in tickets:
+            admission.leave(ticket)
+
+    asyncio.run(burst())
 
 
 def test_the_turnstile_keeps_order_and_lets_other_work_run():

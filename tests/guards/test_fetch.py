@@ -2,15 +2,11 @@
 
 import asyncio
 import base64
-import datetime
 import itertools
 import ssl
 import time
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -175,20 +171,10 @@ def test_malformed_urls(url):
         fetch(url, names={})
 
 
-def test_https_checks_the_certificate_against_the_name(tmp_path, monkeypatch):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=files.test"), datetime.timedelta(1)
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName("files.test")]), False)
-        .sign(key, hashes.SHA256())
-    )
-    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
-    (tmp_path / "pem").write_bytes(secret + certificate.public_bytes(pem))
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "pem"))
+def test_https_checks_the_certificate_against_the_name(pem, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(pem))
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "pem")
+    tls.load_cert_chain(pem)
 
     names = dict.fromkeys(("files.test", "other.test"), ("127.0.0.1",))
     with file_server(tls=tls) as site:
