@@ -37,10 +37,10 @@ def test_data_parallel_ranks_share_the_work(tmp_path):
             assert set(pool.map(text, [None] * 8)) == {" five, six,"}
         assert all(now > then for now, then in zip(served(), before, strict=True))
 
-        # The worker has the recipe's blocker, which will not let it count to five again.
-        again = {"prompt": f"{COUNTING['prompt']} five, six. {COUNTING['prompt']}", "max_tokens": 1}
-        assert text(1, **again) != " five"
-        assert text(1, **again, vllm_xargs={"ngram_size": 0}) == " five"
+        # The worker has the recipe's blocker, which breaks up a run of one token.
+        pushed = {"logit_bias": {"100": 100}, "max_tokens": 6}
+        assert len(set(text(1, **pushed, vllm_xargs={"ngram_size": 0}))) == 1
+        assert len(set(text(1, **pushed))) > 1
         assert (
             head.http.post(
                 "/v1/completions", json=COUNTING, headers={"x-data-parallel-rank": "2"}
