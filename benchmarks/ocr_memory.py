@@ -7,6 +7,7 @@ With no --model it serves DeepSeek-OCR at full size with random weights, which n
 
 import argparse
 import contextlib
+import itertools
 import json
 import tempfile
 import time
@@ -46,11 +47,15 @@ def _parent(process: psutil.Process) -> int | None:
 def measure(server: Server, count: int) -> dict[str, float]:
     document = pages.pdf([pages.prose(seed) for seed in range(count)])
     tokens = server.metric("vllm:generation_tokens_total")
+    before = server.metric("galley_ocr_pages_total")
     with exclusive(), ThreadPoolExecutor(1) as pool:
         peak, start = resident(server), time.perf_counter()
         call = pool.submit(server.http.post, "/v1/ocr", files={"file": document}, timeout=None)
-        while not call.done():
+        for sample in itertools.takewhile(lambda _: not call.done(), itertools.count(1)):
             peak = max(peak, resident(server))
+            if sample % 50 == 0:
+                done = server.metric("galley_ocr_pages_total") - before
+                print(f"  {done:.0f} of {count} pages: {peak / MIB:,.0f} MiB so far", flush=True)
             time.sleep(SAMPLE_SECONDS)
         seconds, response = time.perf_counter() - start, call.result()
     read = [p for p in response.json().get("pages", ()) if p["finish_reason"] != "error"]
