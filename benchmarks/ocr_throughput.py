@@ -15,6 +15,7 @@ import shlex
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def gpu_busy() -> int:
 
 
 def require_idle_gpu() -> None:
-    for _ in range(20):
+    for _ in range(50):
         if gpu_busy() < 5:
             return
         time.sleep(0.1)
@@ -134,16 +135,21 @@ def compare(options: argparse.Namespace, scratch: Path) -> dict[str, Run]:
         }
         kinds = (pages.prose, pages.columns, pages.report)
         images = [chat.image(pages.picture(kinds[seed % 3](seed), dpi=150)) for seed in range(24)]
-        for line, server in servers.items():  # All are idle before any is timed.
-            server.wait_ready()
-            asyncio.run(load(server, bodies(line, images, 32, 32), at_once, 32))
+
+        def warm_up(line: str) -> None:
+            servers[line].wait_ready()
+            asyncio.run(load(servers[line], bodies(line, images, 32, 32), at_once, 32))
+
+        with ThreadPoolExecutor(len(servers)) as pool:  # All are idle before any is timed.
+            list(pool.map(warm_up, servers))
         for line, server in servers.items():
             requests = bodies(line, images, options.pages, tokens)
             with exclusive():
                 require_idle_gpu()
                 runs[line] = asyncio.run(load(server, requests, at_once, tokens))
             print(f"{line}: {runs[line]}", flush=True)
-            server.stop()
+        for server in servers.values():
+            server.process.terminate()
     if len({frozenset(run.prompt_tokens) for run in runs.values()}) > 1:
         raise RuntimeError("the servers did not build prompts of the same length")
     return runs
