@@ -12,7 +12,8 @@ BYTES_A_TOKEN = 62 * 576 * 2
 
 def gpu_flags(streams: int, length: int, *, compiled: bool = False) -> list[str]:
     """Room for `streams` requests of `length` tokens on part of a GPU, with full decode graphs."""
-    sizes = [1 << power for power in range(10) if 1 << power < 8 * streams]
+    # vLLM drops a size that is above the most requests, so that number needs one of its own.
+    sizes = sorted({streams, *(1 << power for power in range(10) if 1 << power < 8 * streams)})
     graphs = {"cudagraph_capture_sizes": sizes}
     if not compiled:
         graphs |= {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}

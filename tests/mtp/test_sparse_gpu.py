@@ -17,9 +17,9 @@ ANSWER, SELECTED = 12, 2048
 # Sent a batch at a time; three requests leave a padding row. A position tells its request. In a
 # short context the draft's own rows weigh most, so a wrong slot or length shows best there.
 BATCHES = [[6000], [2040], [2100, 2550, 3000], [2200, 2300], [20, 58, 120], [40], [80]]
-# In standard deviations of the logits. Once the indexer must leave tokens out, rounding swaps a
-# few of those at its cut, and with random weights they count as much as any.
-MAX_ERROR = {"short": 0.04, "long": 0.15}
+# In standard deviations of the logits. Once the indexer must leave tokens out, two eager runs
+# differ too, by up to 0.1: with random weights, a token at its cut counts as much as any.
+MAX_ERROR = {"short": 0.04, "long": 0.25}
 
 
 @pytest.mark.parametrize("shape", ["glm-5", "deepseek-v3.2"])
@@ -38,12 +38,13 @@ def test_drafts_under_full_graphs_equal_the_eager_ones(shape, tmp_path):
             return answers, probe.rounds(name)
 
         graphs, eager, again = run("graphs"), run("eager"), run("eager again")
-        compare(f"{shape}, eager twice", again, eager)
+        noise, _ = compare(f"{shape}, eager twice", again, eager)
         errors, equal = compare(f"{shape}, graphs and eager", graphs, eager)
 
     assert sum(at > SELECTED and used == 2 for at, (_, _, used) in graphs[1].items()) >= 30
     assert not any(used for _, _, used in eager[1].values())
     assert all(len(errors[kind]) >= 90 and max(errors[kind]) < MAX_ERROR[kind] for kind in errors)
+    assert np.median(errors["long"]) <= 1.5 * np.median(noise["long"])
     assert equal > 0.93
 
 

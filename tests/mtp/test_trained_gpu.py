@@ -11,7 +11,7 @@ from tests.serving import serve
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 
-PROMPT, ANSWER, STREAMS = 64, 128, 30  # A graph pads them to 32.
+PROMPT, ANSWER, STREAMS = 64, 128, 30
 CROWD = 300
 # In logits, which bfloat16 holds to 1/16 between 8 and 16.
 NEAR_TIE = 0.2
