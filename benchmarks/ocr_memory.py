@@ -1,14 +1,16 @@
 """Peak memory outside the engine while /v1/ocr reads a short PDF, then a long one.
 
-python -m benchmarks.ocr_memory [--model MODEL] [--pages 100 1000] [FLAGS OF galley serve]
+python -m benchmarks.ocr_memory [--model MODEL | --scripted] [--pages N N] [FLAGS OF galley serve]
 
 With no --model it serves DeepSeek-OCR at full size with random weights, which needs a GPU.
+--scripted needs none: it measures the same processes, with a script in the engine's place.
 """
 
 import argparse
 import contextlib
 import itertools
 import json
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +21,7 @@ import psutil
 from benchmarks.timing import exclusive, machine, table
 from tests import shapes
 from tests.ocr import pages
-from tests.serving import Server, serve
+from tests.serving import GALLEY, Server, free_port, run
 
 MIB = 1 << 20
 SAMPLE_SECONDS = 0.05
@@ -78,11 +80,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--model", help="an OCR model to serve instead")
+    parser.add_argument("--scripted", action="store_true", help="run no engine")
     parser.add_argument("--pages", type=int, nargs=2, default=(100, 1000), metavar="N")
     parser.add_argument("--tokens", type=int, default=800, help="the most that a page may take")
     parser.add_argument("--log", type=Path, help="keep the server's output in this file")
     args, flags = parser.parse_known_args()
 
+    command = (sys.executable, "-m", "benchmarks.ocr_scripted") if args.scripted else GALLEY
     with tempfile.TemporaryDirectory() as scratch:
         # Random weights loop and never stop, and a second try would double the work.
         settings = {"required": {"max_tokens": args.tokens}, "repetition": None}
@@ -92,7 +96,8 @@ def main() -> None:
             args.model = shapes.write("deepseek-ocr", Path(scratch, "deepseek-ocr"))
             flags += ["--load-format", "dummy"]
         flags += ["--recipe", str(recipe), "--limit", f"document_pages={max(args.pages)}"]
-        with serve(args.model, *flags, log=args.log) as server:
+        port = free_port()
+        with run([*command, args.model, *flags, "--port", port], port, log=args.log) as server:
             idle = resident(server) / MIB
             print(f"{machine()}; {idle:,.0f} MiB before the first page", flush=True)
             rows = []
