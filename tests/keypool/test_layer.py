@@ -170,10 +170,14 @@ def test_a_captured_decode_follows_lengths_tables_and_padding(each):
             world.batch([(2 - r, at, each) for r, at in enumerate(starts)]),
             world.twin(),
         )
+        # Padding has no length but a stale position. DeepGEMM hangs unless its schedule fits the
+        # lengths, so those are final before it is made.
+        stale = fresh.positions.clone()
+        fresh.positions[real * each :] = -1
         decode = describe(world, fresh, 3)["pools"].decode
+        fresh.positions = stale
         for vector in (fresh.slots, fresh.tail_slots, fresh.requests):
             vector[real * each :] = -1
-        decode.seq_lens.view(-1)[real * each :] = 0
         overwrite(batch, fresh)
         overwrite(metadata["pools"].decode, decode)
         graph.replay()

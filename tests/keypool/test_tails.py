@@ -27,6 +27,6 @@ def test_a_replayed_draft_step_finds_the_rings_of_the_current_batch(builder, exp
     metadata = builder.build(0, batch)
     batch.block_table_tensor.copy_(ints([[7], [3], [2]]))
     batch.positions.copy_(ints([10, 21, 33]))
-    batch.seq_lens.copy_(ints([11, 22, 0]))
+    batch.seq_lens.copy_(ints([11, 22, 2]))
     builder.update_draft_decode_metadata(metadata)
     assert metadata.slot_mapping.tolist() == expected

@@ -25,8 +25,10 @@ class TailBuilder(indexer.KpoolTailMetadataBuilder):
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         n = metadata.num_decode_tokens
-        # Padding has no length, but may still have a block.
-        blocks = metadata.block_table[:n, :1] * (metadata.seq_lens[:n, None] > 0)
+        # Padding may still have a block, and its length counts up from 0 with each draft step,
+        # but it never catches up with its position.
+        real = metadata.seq_lens[:n] > metadata.positions[:n]
+        blocks = metadata.block_table[:n, :1] * real[:, None]
         slots, ring = metadata.slot_mapping[:n], self.kv_cache_spec.block_size
         indexer.compute_kpool_tail_slot_mapping(
             slots, blocks, self.one_row_each[: n + 1], metadata.positions, n, n, ring, out=slots
