@@ -67,6 +67,21 @@ def test_a_grammar_that_is_slow_only_for_a_large_vocabulary():
         check(grammars, regex=pattern)
 
 
+@pytest.mark.parametrize(("width", "expected"), [(1, [7]), (2, [7, 8]), (3, [7, 8, 0])])
+def test_a_backend_fills_a_shared_mask_of_another_width(width, expected):
+    import torch
+
+    from galley.server.engine.plugin.grammar_backends import _fit_any_mask
+
+    def fill(mask, index):
+        mask[index] = torch.tensor([7, 8])  # fails on any other width, as the backends do
+
+    grammar, mask = SimpleNamespace(fill_bitmask=fill), torch.full((2, width), -1)
+    _fit_any_mask(grammar, torch.zeros(1, 2, dtype=torch.long))
+    grammar.fill_bitmask(mask, 1)
+    assert mask.tolist() == [[-1] * width, expected]
+
+
 def test_a_killed_process_is_replaced(grammars):
     process = grammars._process
     process.kill()
