@@ -99,6 +99,7 @@ def main() -> None:
     loads = {
         "µs a chunk, 64 streams": streams(64, 256),
         "µs a chunk, 1 stream": streams(1, 900),
+        "µs a small request, 128 clients": small_requests(128, 1024),
         "µs a small request, 16 clients": small_requests(16, 400),
         "µs a small request, 1 client": small_requests(1, 200),
     }
