@@ -79,8 +79,6 @@ class Engine(AsyncLLM):
     async def _submit(
         self, prompt: Any, params: SamplingParams, request_id: str, options: dict[str, Any]
     ) -> Any:
-        # Lets the requests of this turn of the loop reach the engine together, in fewer steps.
-        await asyncio.sleep(0)
         if self._ended is not None:
             raise errors.engine_down(self._ended)
         for admit in self._admit:

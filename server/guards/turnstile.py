@@ -13,8 +13,7 @@ FREE_STARTS = 16
 WINDOW_SECONDS = 0.1
 # While requests keep arriving, those who wait still get a turn this often.
 PATIENCE_SECONDS = 0.05
-# Requests that start together share the engine's steps, and so its messages.
-BATCH = 16
+BATCH = 4
 # From `accept` to the first line of the app takes the loop this many turns.
 QUIET_TURNS = 3
 
