@@ -141,13 +141,25 @@ async def _parse(model: Any, body: Json, call: Call) -> Any:
 
 
 def _join_earlier_turns(items: Any) -> None:
-    """Of an assistant's message, vLLM's Responses reads the first part and nothing else."""
+    """Of an assistant's message or reasoning, vLLM reads the first part and nothing else."""
     for item in items if isinstance(items, list) else ():
-        if item.get("role") == "assistant" and isinstance(parts := item.get("content"), list):
-            texts = [p.get("text", p.get("refusal")) if isinstance(p, dict) else p for p in parts]
-            if not all(isinstance(text, str) for text in texts):
-                raise invalid("An assistant's message holds only text parts.", param="input")
-            item["content"] = "".join(map(str, texts))
+        if item.get("role") == "assistant":
+            # With these it passes for a reply's item, whose text would be read as a list of parts.
+            item.pop("id", None)
+            item.pop("status", None)
+            if isinstance(item.get("content"), list):
+                item["content"] = "".join(_texts(item["content"]))
+        elif item.get("type") == "reasoning":
+            for field, kind in (("content", "reasoning_text"), ("summary", "summary_text")):
+                if isinstance(parts := item.get(field), list) and len(parts) > 1:
+                    item[field] = [{"type": kind, "text": "\n\n".join(_texts(parts))}]
+
+
+def _texts(parts: list[Any]) -> list[str]:
+    texts = [p.get("text", p.get("refusal")) if isinstance(p, dict) else p for p in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise invalid("An assistant's turn holds only text parts.", param="input")
+    return [str(text) for text in texts]
 
 
 def _completion(handler: Any, result: Any, call: Call) -> Json | Events:

@@ -127,9 +127,10 @@ def test_a_keyword_that_needs_another_backend_is_enforced(smollm):
     assert number(three_digits | {"multipleOf": 617}) == 617
 
 
-def test_every_part_of_an_earlier_reply_counts(smollm):
+@pytest.mark.parametrize("extra", [{}, {"id": "msg_1", "status": "completed"}])
+def test_every_part_of_an_earlier_reply_counts(smollm, extra):
     def prompt_tokens(content):
-        earlier = {"type": "message", "role": "assistant", "content": content}
+        earlier = {"type": "message", "role": "assistant", "content": content, **extra}
         reply = post(smollm, "responses", input=[earlier, {"role": "user", "content": "Hi"}])
         return reply.json()["usage"]["input_tokens"]
 

@@ -76,6 +76,24 @@ def test_a_call_through_responses(smollm):
         assert json.loads(call["arguments"]) == {"city": "Paris"}
 
 
+def test_the_sdk_sends_a_result_back_through_responses(smollm):
+    def create(turns, **more):
+        tools = [{"type": "function", "strict": True, **WEATHER}]
+        return smollm.client.responses.create(
+            model=smollm.model, input=turns, tools=tools, temperature=0, **more
+        )
+
+    def prompt_tokens(result):
+        answer = {"type": "function_call_output", "call_id": call.call_id, "output": result}
+        return create([*QUESTION, call, answer], max_output_tokens=1).usage.input_tokens
+
+    named = {"type": "function", "name": "get_weather"}
+    (call,) = create(QUESTION, tool_choice=named, max_output_tokens=60).output
+
+    assert prompt_tokens("hot and dry") == prompt_tokens("hot") + 2
+    assert prompt_tokens([{"type": "input_text", "text": "hot"}]) == prompt_tokens("hot")
+
+
 def test_a_call_through_messages(smollm):
     request = REQUEST | {
         "tools": [{"name": "get_weather", "input_schema": PARAMETERS}],

@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import pytest
 
 from tests.replies import joined, streamed, whole
@@ -53,6 +54,48 @@ def test_reasoning_on_the_other_routes(server):
     assert (thought["content"][0]["text"], answer["content"][0]["text"]) == ("Hm.", "Hi.")
     assert (blocks[0]["thinking"], blocks[1]["text"]) == ("Hm.", "Hi.")
     assert [item["type"] for item in last["response"]["output"]] == ["reasoning", "message"]
+
+
+def test_each_sdk_can_send_its_reply_back(server):
+    server.say("<think>Hm.</think>Hi.", 2)
+    create = server.client.responses.create
+    output = create(model=server.model, input=HELLO).output
+    create(model=server.model, input=[*HELLO, *output, *HELLO])
+    assert "assistant(Hm.)Hi.user" in server.prompt
+
+    with server.client.responses.stream(model=server.model, input=HELLO) as stream:
+        output = stream.get_final_response().output
+    create(model=server.model, input=[*HELLO, *output, *HELLO])
+    assert "assistant(Hm.)Hi.user" in server.prompt
+
+    create = server.client.chat.completions.create
+    message = create(model=server.model, messages=HELLO).choices[0].message
+    create(model=server.model, messages=[*HELLO, message, *HELLO])
+    assert "assistant(Hm.)Hi.user" in server.prompt
+
+    with server.client.chat.completions.stream(model=server.model, messages=HELLO) as stream:
+        message = stream.get_final_completion().choices[0].message
+    create(model=server.model, messages=[*HELLO, message, *HELLO])
+    assert "assistant(Hm.)Hi.user" in server.prompt
+
+    with anthropic.Anthropic(base_url=server.url, api_key="-") as client:
+        request = {"model": server.model, "max_tokens": 99}
+        blocks = client.messages.create(messages=HELLO, **request).content
+        turns = [*HELLO, {"role": "assistant", "content": blocks}, *HELLO]
+        client.messages.create(messages=turns, **request)
+    assert "assistant(Hm.)Hi.user" in server.prompt
+
+
+@pytest.mark.parametrize(
+    ("field", "kind"), [("content", "reasoning_text"), ("summary", "summary_text")]
+)
+def test_every_part_of_earlier_reasoning_counts(server, field, kind):
+    parts = [{"type": kind, "text": text} for text in ("One.", "Two.")]
+    thought = {"type": "reasoning", "summary": [], field: parts}
+    answer = {"role": "assistant", "content": "Hi."}
+    whole(server, "/v1/responses", input=[*HELLO, thought, answer, *HELLO])
+
+    assert "assistant(One.\n\nTwo.)Hi." in server.prompt
 
 
 def test_the_model_may_choose_a_tool_with_no_flag(server):
