@@ -76,7 +76,7 @@ def test_a_checkpoint_with_its_own_window_needs_the_option(plan, tmp_path):
         (["--attention-config", '{"backend": "FLEX_ATTENTION"}'], "FLEX_ATTENTION cannot be"),
         (["--hf-overrides", '{"rswa_window": 9}'], "rswa_window to 9"),
         (["--kv-cache-dtype", "fp8"], "not fp8"),
-        (["--kv-cache-dtype", "float16"], "model's bfloat16"),
+        (["--dtype", "bfloat16", "--kv-cache-dtype", "float16"], "model's bfloat16"),
         (["--block-size", 8], "multiple of 16"),
         (["--kv-transfer-config", '{"kv_connector": "ExampleConnector", "kv_role": "kv_both"}'],
          "KV connector"),
