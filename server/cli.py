@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import multiprocessing
 import sys
 
 from galley import __version__
@@ -40,3 +41,8 @@ def _explain(words: list[str]) -> None:
 
 if __name__ == "__main__":
     main()
+elif multiprocessing.current_process().name != "MainProcess":
+    # A spawned process imports this module first. vLLM logs on import, before it sets up its log.
+    from galley.server import logs
+
+    logs.inherit()

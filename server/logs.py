@@ -34,7 +34,13 @@ def configure(format: str = "text", level: str = "INFO") -> None:
         # Progress bars are not records.
         os.environ.setdefault("TQDM_DISABLE", "1")
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logging.config.dictConfig(json.loads(_CONFIG.read_text()))
+    inherit()
+
+
+def inherit() -> None:
+    """Take up the format that `configure` chose, here or in a parent process, if it chose one."""
+    if _LEVEL_VARIABLE in os.environ:
+        logging.config.dictConfig(json.loads(_CONFIG.read_text()))
 
 
 def handler() -> logging.Handler:
@@ -63,14 +69,19 @@ def _is_not_a_refusal(record: logging.LogRecord) -> bool:
 
 
 def _adopt_library_loggers(stream: logging.Handler) -> None:
-    """These print to stderr by themselves, once they have been imported."""
-    for name in ("transformers", "huggingface_hub", "torch"):
-        logger = logging.getLogger(name)
-        logger.handlers.clear()
-        logger.propagate = True
+    """torch, transformers and others print to stderr by themselves, once they are imported."""
+    for logger in list(logging.root.manager.loggerDict.values()):
+        if isinstance(logger, logging.Logger):
+            for own in list(filter(_is_a_console, logger.handlers)):
+                logger.removeHandler(own)
+                logger.propagate = True
     # This one speaks while torch is still being imported, under the handler that torch has set.
     early = logging.getLogger("torch.utils.cpp_extension")
     early.handlers, early.propagate = [stream], False
+
+
+def _is_a_console(handler: logging.Handler) -> bool:
+    return getattr(getattr(handler, "stream", None), "name", None) in ("<stdout>", "<stderr>")
 
 
 class _Formatter(logging.Formatter):

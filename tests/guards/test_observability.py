@@ -144,6 +144,36 @@ warnings.warn("three")
         assert [line.split()[2] for line in lines] == ["INFO", "ERROR", "WARNING"]
 
 
+def test_spawned_processes_and_libraries_write_json_too(tmp_path):
+    # Like vLLM: a module that logs on import, and a target that applies the configuration again.
+    (tmp_path / "worker.py").write_text("""
+import logging, multiprocessing
+from galley.server import logs
+if multiprocessing.current_process().name != "MainProcess":
+    logging.getLogger("vllm.importing").warning("on import")
+def run():
+    import torch
+    logs.inherit()
+    for name in ("torch", "torch._dynamo.convert_frame", "torch.distributed"):
+        logging.getLogger(name).warning(name)
+""")
+    (tmp_path / "command.py").write_text("""
+import multiprocessing
+import galley.server.cli
+if __name__ == "__main__":
+    from galley.server import logs
+    import worker
+    logs.configure("json")
+    multiprocessing.get_context("spawn").Process(target=worker.run).start()
+""")
+    done = subprocess.run(
+        [sys.executable, tmp_path / "command.py"], capture_output=True, check=True
+    )
+    assert done.stderr == b""
+    messages = [json.loads(line)["message"] for line in done.stdout.splitlines()]
+    assert messages == ["on import", "torch", "torch._dynamo.convert_frame", "torch.distributed"]
+
+
 def test_the_docs_list_every_series():
     page = (Path(__file__).parents[2] / "docs/observability.md").read_text()
     listed = {name.removesuffix("_total") for name in re.findall(r"`(galley_\w+)", page)}
