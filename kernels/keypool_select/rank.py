@@ -19,10 +19,10 @@ from galley.kernels.keypool_select.largest import LOWEST, estimate, largest
 MOST_KEPT = 2048
 # From so many rows on, more programs on a multiprocessor pay better than more registers for each.
 MANY_ROWS = 1024
-# Scores in a tile, of which a thread holds 32, and registers a thread.
-FEW = (8192, 128)
-MANY = (8192, 80)
-MANY_SHORT = (4096, 80)
+# Scores in a tile, of which a thread holds 32; registers a thread; tiles of a long row in flight.
+FEW = (8192, 128, 3)
+MANY = (8192, 80, 2)
+MANY_SHORT = (4096, 80, 2)
 # Rows of up to so many scores take a path with a smaller tile.
 SHORT = tl.constexpr(2048)
 
@@ -74,7 +74,7 @@ def rank(
         return
     kept = topk // pool
     many = MANY_SHORT if longest <= MANY_SHORT[0] else MANY
-    tile, registers = many if out.shape[0] >= MANY_ROWS else FEW
+    tile, registers, stages = many if out.shape[0] >= MANY_ROWS else FEW
     tile = max(tile, 8 * _padded(kept))  # Each round must at least halve the quads.
     threads = tile // 32
     chained = contract.chains_launches(device)
@@ -84,7 +84,7 @@ def rank(
         _or_empty(ends, torch.int32, device), _or_empty(owners, torch.int64, device), out,
         rows, rows * (starts is not None), rows * (ends is not None), rows * (owners is not None),
         quad_stride, width, longest,
-        out.stride(0), out.shape[1], pool, kept, _padded(kept), tile, threads,
+        out.stride(0), out.shape[1], pool, kept, _padded(kept), tile, threads, stages,
         chained, num_warps=threads // 32, maxnreg=registers, launch_pdl=chained,
     )  # fmt: skip
 
@@ -131,6 +131,7 @@ def keypool_rank(
     K_PAD: tl.constexpr,
     TILE: tl.constexpr,
     THREADS: tl.constexpr,
+    STAGES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     if CHAINED:
@@ -150,7 +151,7 @@ def keypool_rank(
     if n > K:
         skip = start & 3
         line = (scores_ptr + (row * quad_stride + start // 4) * 4, skip, skip + n)
-        pools = _best(line, K, K_PAD, TILE, THREADS) - skip
+        pools = _best(line, K, K_PAD, TILE, THREADS, STAGES) - skip
         slot = tl.arange(0, K_PAD)[:, None]
         member = tl.arange(0, POOL)[None, :]
         tl.store(out_ptr + slot * POOL + member, pools[:, None] * POOL + member, mask=slot < K)
@@ -171,7 +172,12 @@ def _entry(vector_ptr: tl.tensor, rows: tl.tensor, default: tl.tensor) -> tl.ten
 
 @triton.jit
 def _best(
-    line: tl.tuple, K: tl.constexpr, K_PAD: tl.constexpr, TILE: tl.constexpr, THREADS: tl.constexpr
+    line: tl.tuple,
+    K: tl.constexpr,
+    K_PAD: tl.constexpr,
+    TILE: tl.constexpr,
+    THREADS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """The columns of the K best scores of a line: (pointer, first column, end)."""
     n, end = line[2] - line[1], line[2]
@@ -185,7 +191,7 @@ def _best(
         quads, stride = tl.arange(0, QUADS), tl.full((), QUADS, tl.int32)
         cut, step = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
         while stride < tl.cdiv(end, 4):
-            maxima = tl.reshape(_maxima(line, quads, stride), (QUADS // THREADS, THREADS))
+            maxima = tl.reshape(_maxima(line, quads, stride, STAGES), (QUADS // THREADS, THREADS))
             # Later rounds have few more than K values above the last cut: it is a good guess.
             if stride == QUADS:
                 cut, step = estimate(maxima, stride, K)
@@ -226,18 +232,16 @@ def _load(line: tl.tuple, quads: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _maxima(line: tl.tuple, quads: tl.tensor, stride: tl.tensor) -> tl.tensor:
+def _maxima(line: tl.tuple, quads: tl.tensor, stride: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
     """The best score of each group. The first and the last quad may be partly outside the line."""
     last = (line[2] - 1) >> 2
     of_first = tl.max(tl.reshape(_load(line, tl.zeros((1,), tl.int32)), (4,)))
     of_last = tl.max(tl.reshape(_load(line, tl.full((1,), last, tl.int32)), (4,)))
     best = tl.full(quads.shape, LOWEST, tl.float32)
-    # Unrolled, this would cost more in instruction fetches. Reading a round ahead keeps the
-    # assembler from waiting for each load in turn.
-    ahead = _read(line, quads)
-    for offset in range(0, last, stride):
-        members, found = quads + offset, tl.max(ahead, 1)
-        ahead = _read(line, members + stride)
+    # Unrolled, this would cost more in instruction fetches.
+    for offset in tl.range(0, last, stride, num_stages=STAGES):
+        members = quads + offset
+        found = tl.max(_read(line, members), 1)
         best = tl.where((members > 0) & (members < last) & (found > best), found, best)
     best = tl.where(quads == 0, tl.maximum(best, of_first), best)
     best = tl.where(quads == last % stride, tl.maximum(best, of_last), best)
