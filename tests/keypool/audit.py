@@ -20,7 +20,7 @@ COUNTS = (
     *("rows", "rows_scored", "rows_tied", "rows_nan", "rows_different"),
     *("pools", "pools_different", "split_pools", "split_pools_different"),
 )
-FACTS = ("row", "rows", "first", "position", "pools", "our_count", "stock_count", "nan")
+FACTS = ("row", "rows", "decoded", "first", "position", "pools", "our_count", "stock_count", "nan")
 tallies, examples, stock_caches = {}, {}, {}
 
 
@@ -46,7 +46,9 @@ def collect():
             phase: dict(zip(COUNTS, counts, strict=True))
             for phase, counts in zip(("decode", "prefill"), tally.tolist(), strict=True)
         }
-        found[layer]["last_difference"] = dict(zip(FACTS, examples[layer].tolist(), strict=True))
+        for kind, facts in zip(("last_row", "last_pool"), examples[layer].tolist(), strict=True):
+            if any(facts):
+                found[layer][kind] = dict(zip(FACTS, facts, strict=True))
         with torch.inference_mode():
             examples[layer].zero_()
             tally.zero_()
@@ -70,7 +72,7 @@ def compare(op, inputs, pooling, metadata):
     if key not in stock_caches:
         stock_caches[key] = [cache.new_zeros(cache.shape), tails.new_zeros(tails.shape)]
         tallies.setdefault(key[0], slots.new_zeros(2, len(COUNTS)))
-        examples.setdefault(key[0], slots.new_zeros(len(FACTS)))
+        examples.setdefault(key[0], slots.new_zeros(2, len(FACTS)))
 
     row, positions = torch.arange(n, device=slots.device), pooling["positions"][:n]
     block = metadata[op.tail_cache.prefix].slot_mapping[:n] // tails.shape[2]
@@ -103,9 +105,8 @@ def compare(op, inputs, pooling, metadata):
     given = torch.zeros_like(row)
     if step.num_decode_tokens:
         given[: step.num_decode_tokens] = step.decode.seq_lens.view(-1)
-    facts = torch.stack([row, row * 0 + n, first, positions, given, *counts, nan.long()], 1)
-    last = (differs & ~(sound & tied)).long().max(0, keepdim=True)
-    examples[key[0]].copy_(torch.where(last.values > 0, facts[last.indices][0], examples[key[0]]))
+    sizes = [torch.full_like(row, size) for size in (n, step.num_decode_tokens)]
+    facts = torch.stack([row, *sizes, first, positions, given, *counts, nan.long()], 1)
 
     # Stock would put those rows into its ring too, over the keys of real ones.
     masked = pooling | {"positions": torch.where(real, positions, -1)}
@@ -116,6 +117,8 @@ def compare(op, inputs, pooling, metadata):
     written = real & (slots >= 0)
     split = written & prefill & (row - first < pool - 1)
     whole = written & ~split
+    faulty, where = torch.stack([differs & ~(sound & tied), whole & wrong]).long().max(1)
+    examples[key[0]].copy_(torch.where(faulty[:, None] > 0, facts[where], examples[key[0]]))
 
     scored = real & (seen * pool > op.topk_tokens)
     flags = [

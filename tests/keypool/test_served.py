@@ -7,6 +7,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 
@@ -22,15 +23,39 @@ REPLACED = (
     *("_kpool_softmax_rotate", "_kpool_tail_seed", "_kpool_decode_update", "_expand_pools"),
     *("cooperative_topk", "persistent_topk", "topKPerRow"),
 )
-# vLLM's default graph mode: whole graphs for decode, pieces around the indexer for the rest.
-GRAPHS = [*shapes.gpu_flags(batch=16, graphs=False, cache_gb=0.6)[:-1], "--compilation-config"]
+CROWD = 48  # The recipe drafts 5 tokens for up to 42 requests, then 1.
+EAGER = [*shapes.gpu_flags(graphs=False, cache_gb=0.6), "--no-enable-prefix-caching"]
+
+
+class Engine(NamedTuple):
+    flags: list[str]
+    drafts: int = 0
+    audit: bool = True
+
+
+def graphs(*rows, batch=16):
+    """vLLM's default mode: whole graphs for decode, pieces around the indexer for the rest."""
+    flags = shapes.gpu_flags(batch=batch, graphs=False, cache_gb=batch / 24)[:-1]
+    return [*flags, "--compilation-config", json.dumps({"cudagraph_capture_sizes": rows})]
+
+
+def accepting(flags, drafts):
+    """Random weights accept no draft. So vLLM draws how many it takes, each number as likely."""
+    rates = [1 - place / (drafts + 1) for place in range(1, drafts + 1)]
+    config = {"method": "mtp", "num_speculative_tokens": drafts}
+    config |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": rates}
+    return Engine([*flags, "--speculative-config", json.dumps(config)], drafts)
+
+
 ENGINES = {
-    "on": (False, shapes.gpu_flags(cache_gb=0.6)),
-    "off": (False, [*shapes.gpu_flags(cache_gb=0.6), "--kernels", "off"]),
-    "eager": (True, [*shapes.gpu_flags(graphs=False, cache_gb=0.6), "--no-enable-prefix-caching"]),
-    "graphs": (True, [*GRAPHS, '{"cudagraph_capture_sizes": [1, 2, 4, 8, 16]}']),
-    "mtp3": (True, [*GRAPHS, '{"cudagraph_capture_sizes": [4, 16, 32]}', "--mtp", "3"]),
-    "mtp5": (True, [*GRAPHS, '{"cudagraph_capture_sizes": [6, 24, 96]}', "--mtp", "5"]),
+    "on": Engine(shapes.gpu_flags(cache_gb=0.6), audit=False),
+    "off": Engine([*shapes.gpu_flags(cache_gb=0.6), "--kernels", "off"], audit=False),
+    "eager": Engine(EAGER),
+    "graphs": Engine(graphs(1, 2, 4, 8, 16)),
+    "recipe": Engine(graphs(6, 24, 96, 288, batch=CROWD), drafts=5),
+    "eager-mtp3": accepting(EAGER, 3),
+    "mtp3": accepting(graphs(4, 16, 32), 3),
+    "mtp5": accepting(graphs(6, 24, 96), 5),
 }
 
 
@@ -48,8 +73,8 @@ def engines(request, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         started = {}
         for name in sorted(wanted):
-            audit, flags = ENGINES[name]
-            model = checkpoint.write(folder / name, mtp="--mtp" in flags)
+            flags, drafts, audit = ENGINES[name]
+            model = checkpoint.write(folder / name, mtp=drafts > 0)
             probe = Probe(folder / f"{name}-probe", audit=audit)
             flags = [*flags, "--language-model-only", "--max-model-len", "12000"]
             flags += ["--max-num-batched-tokens", "2048"]
@@ -124,28 +149,54 @@ def test_names_and_logits_are_stocks_and_depend_on_the_scores(engines, on, off):
     assert near < 0.02 and far > 4 * near
 
 
-@pytest.mark.parametrize("name", ["eager", "graphs", "mtp3", "mtp5"])
-def test_every_step_selects_what_stock_selects(engines, name):
-    engine = engines(name)
+@contextlib.contextmanager
+def audited(engine, drafts):
+    """Every row inside must select what stock selects. Gives each layer's counts afterwards."""
+    layers = {}
     engine.ask("tally")
-    generate(engine.server, 2040, 40)
-    lengths = [9001, 3, 2500, 4098, 7, 6003, 2047]
-    with ThreadPoolExecutor(len(lengths)) as pool:
-        list(pool.map(lambda n: generate(engine.server, n, 30 + n % 40, seed=n), lengths))
-    layers = engine.ask("tally")
+    yield layers
+    layers |= engine.ask("tally")
     print(json.dumps(layers))
-    assert len(layers) == (2 if "mtp" in name else 1)
-    for index, phases in enumerate(layers.values()):
+    assert len(layers) == (2 if drafts else 1)
+    for phases in layers.values():
         for counts in (phases["decode"], phases["prefill"]):
-            assert index > 0 or counts["rows_nan"] == 0
             assert counts["rows_scored"] > 100 and counts["pools"] > 20
-            assert counts["rows_different"] == counts["pools_different"] == 0
-    if "mtp" in name:
-        # A draft layer sees each accepted token and each draft but the last: as many rows as the
-        # model's layer less one a step. So no row of a replayed draft step lacks its ring.
+            assert counts["rows_different"] == counts["rows_nan"] == counts["pools_different"] == 0
+    compiled = [line for line in engine.server.log().splitlines() if "JIT" in line]
+    assert "keypool_" not in "".join(compiled)
+
+
+def drafted(server):
+    names = ("drafts", "draft_tokens", "accepted_tokens")
+    return [server.metric(f"vllm:spec_decode_num_{name}_total") for name in names]
+
+
+@pytest.mark.parametrize("name", [name for name, engine in ENGINES.items() if engine.audit])
+def test_every_step_selects_what_stock_selects(engines, name):
+    engine, drafts = engines(name), ENGINES[name].drafts
+    lengths = [9001, 3, 2500, 4098, 7, 6003, 2047]
+    with audited(engine, drafts) as layers, ThreadPoolExecutor(len(lengths)) as pool:
+        generate(engine.server, 2040, 40)
+        list(pool.map(lambda n: generate(engine.server, n, 30 + n % 40, seed=n), lengths))
+    if drafts:
+        # A draft layer sees each accepted token and each draft but the last: at least as many rows
+        # as the model's layer less one a step. So no row of a replayed draft step lacks its ring.
         target, draft = (phases["decode"]["rows"] for phases in layers.values())
-        drafts = int(name[-1])
         assert draft >= target * drafts / (drafts + 1)
-    assert "keypool_" not in "".join(
-        line for line in engine.server.log().splitlines() if "JIT" in line
-    )
+    if "--speculative-config" in ENGINES[name].flags:
+        _, proposed, accepted = drafted(engine.server)
+        assert 0.3 < accepted / proposed < 0.7
+
+
+@pytest.mark.parametrize("name", ["recipe"])
+def test_so_does_a_crowd_that_shares_a_prefix_and_lowers_k(engines, name):
+    engine = engines(name)
+    server, before = engine.server, drafted(engine.server)
+    with audited(engine, ENGINES[name].drafts):
+        server.client.completions.create(
+            model=server.model, prompt=random.Random(0).choices(range(300, 4000), k=5001),
+            n=CROWD, max_tokens=120, temperature=1, extra_body={"ignore_eos": True},
+        )  # fmt: skip
+    rounds, proposed, _ = (b - a for a, b in zip(before, drafted(server), strict=True))
+    assert 1 < proposed / rounds < 4.5
+    assert server.metric("vllm:prefix_cache_hits_total") > 0
