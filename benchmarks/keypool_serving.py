@@ -1,9 +1,9 @@
 """Tokens a second of a served GLM-5.3-Flash shape with `--kernels on` and `off`, on Hopper.
 
-    python -m benchmarks.keypool_serving [--mtp K]
+    python -m benchmarks.keypool_serving [--mtp K] [--servers N] [--rounds N]
 
-The weights are random and the model is narrow, so the indexer's share of a step is far larger
-than in the published model.
+The weights are random and the model is narrow, so a step is bound by the host. Two starts of one
+command can differ by more than the kernels do, so each side has several servers.
 """
 
 import argparse
@@ -14,15 +14,18 @@ import random
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.timing import exclusive, machine, table
 from tests.keypool import checkpoint
+from tests.keypool.probe import Probe
 from tests.serving import Server, serve
 
 # Three linear-attention layers to each sparse one, as transformers' config has by default.
 LAYERS = (*["linear_attention"] * 3, "full_attention") * 2
-BATCH, CONTEXT, TOKENS, ROUNDS = 16, 32_000, 160, 3
+BATCH, CONTEXT, TOKENS = 16, 32_000, 160
+MODES = ("off", "on")
 
 
 def complete(server: Server, requests: int, tokens: int, *, cached: bool) -> float:
@@ -42,6 +45,13 @@ def complete(server: Server, requests: int, tokens: int, *, cached: bool) -> flo
     return time.perf_counter() - start
 
 
+def warm_up(server: Server) -> None:
+    server.wait_ready()
+    complete(server, 1, 1, cached=False)
+    for requests in (1, BATCH):
+        complete(server, requests, 8, cached=True)
+
+
 def rates(server: Server) -> dict[str, float]:
     found = {f"prefill of {CONTEXT:,}": CONTEXT / complete(server, 1, 1, cached=False)}
     for requests in (1, BATCH):
@@ -50,39 +60,65 @@ def rates(server: Server) -> dict[str, float]:
     return found
 
 
+def device_us(server: Server, probe: Probe) -> dict[str, float]:
+    """What the GPU spends in kernels and copies, by the profiler, on a prefill and on a step."""
+
+    def traced(requests: int, tokens: int, *, cached: bool) -> float:
+        probe.ask(server, "start_trace")
+        complete(server, requests, tokens, cached=cached)
+        return float(sum(micros for _, micros in probe.ask(server, "stop_trace").values()))
+
+    found = {f"prefill of {CONTEXT:,}": traced(1, 1, cached=False)}
+    for requests in (1, BATCH):
+        short, long = (traced(requests, n, cached=True) for n in (8, 48))
+        found[f"decode, {requests} at {CONTEXT:,}"] = (long - short) / 40
+    return found
+
+
+def compare(found: list[dict[str, float]]) -> str:
+    """`found` has an entry for each server, off and on by turns."""
+    rows = []
+    for load in found[0]:
+        off, on = ([each[load] for each in found[side::2]] for side in (0, 1))
+        spans = [f"{statistics.median(x):,.0f} ({min(x):,.0f} to {max(x):,.0f})" for x in (off, on)]
+        rows.append([load, *spans, f"{statistics.median(on) / statistics.median(off):.2f}"])
+    return table(["load", "`--kernels off`", "`--kernels on`", "on / off"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mtp", type=int, default=0, help="draft tokens; none is accepted")
-    drafts = parser.parse_args().mtp
-    graphs = {"cudagraph_capture_sizes": [n * (drafts + 1) for n in (1, 4, BATCH)]}
+    parser.add_argument("--servers", type=int, default=3, help="on each side")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    graphs = {"cudagraph_capture_sizes": [n * (args.mtp + 1) for n in (1, 4, BATCH)]}
     flags = ["--language-model-only", "--max-model-len", "32768", "--max-num-seqs", str(BATCH)]
     flags += ["--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", "3000000000"]
     flags += ["--max-num-batched-tokens", "8192", "--enable-prefix-caching"]
-    flags += ["--compilation-config", json.dumps(graphs), "--mtp", str(drafts or "off")]
+    flags += ["--compilation-config", json.dumps(graphs), "--mtp", str(args.mtp or "off")]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        model = checkpoint.write(Path(folder, "model"), mtp=drafts > 0, layers=LAYERS)
+        model = checkpoint.write(Path(folder, "model"), mtp=args.mtp > 0, layers=LAYERS)
         logs = Path(os.environ.get("SERVER_LOGS", folder))
-        servers = [
-            stack.enter_context(
-                serve(model, *flags, "--kernels", mode, wait=False, log=logs / f"{mode}.log")
-            )
-            for mode in ("off", "on")
-        ]
-        for server in servers:
-            server.wait_ready()
-            complete(server, 1, 1, cached=False)
-            for requests in (1, BATCH):
-                complete(server, requests, 8, cached=True)
+        servers, probes = [], []
+        for index, mode in enumerate(MODES * args.servers):
+            probes.append(Probe(Path(folder, f"probe-{index}")))
+            options = {"env": probes[-1].env, "log": logs / f"{mode}-{index // 2}.log"}
+            starting = serve(model, *flags, "--kernels", mode, wait=False, **options)
+            servers.append(stack.enter_context(starting))
+        with ThreadPoolExecutor(len(servers)) as pool:
+            list(pool.map(warm_up, servers))
         with exclusive():
-            rounds = [[rates(server) for server in servers] for _ in range(ROUNDS)]
-
-    rows = []
-    for load in rounds[0][0]:
-        off, on = ([pair[side][load] for pair in rounds] for side in (0, 1))
-        spans = [f"{statistics.median(x):,.0f} ({min(x):,.0f} to {max(x):,.0f})" for x in (off, on)]
-        rows.append([load, *spans, f"{statistics.median(on) / statistics.median(off):.2f}x"])
-    print(f"{machine()}; tokens a second, median and range of {ROUNDS} alternating rounds")
-    print(table(["load", "`--kernels off`", "`--kernels on`", "ratio"], rows))
+            rounds = [[rates(server) for server in servers] for _ in range(args.rounds)]
+            speeds = [
+                {load: statistics.median(each[load] for each in own) for load in own[0]}
+                for own in zip(*rounds, strict=True)
+            ]
+            print(f"{machine()}; median and range of {args.servers} servers a side")
+            print(f"Tokens a second, each server's median of {args.rounds} rounds")
+            print(compare(speeds), flush=True)
+            # Last, so that the profiler cannot slow the timed rounds.
+            print("Microseconds of GPU time, for the prompt and for a step")
+            print(compare(list(map(device_us, servers, probes))))
 
 
 if __name__ == "__main__":

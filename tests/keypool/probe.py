@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 
 import torch
+from torch.autograd import DeviceType
 
 VARIABLE = "KEYPOOL_PROBE"
 
@@ -81,10 +82,13 @@ class Orders:
         self.profiler.start()
 
     def stop_trace(self, worker):
-        """Calls and microseconds of each kernel, and of each CUDA call on the host."""
+        """Calls and GPU microseconds of each kernel, and of each CUDA call on the host."""
         torch.cuda.synchronize()
         self.profiler.stop()
-        return {e.key: [e.count, e.device_time_total] for e in self.profiler.key_averages()}
+        return {
+            e.key: [e.count, e.device_time_total * (e.device_type == DeviceType.CUDA)]
+            for e in self.profiler.key_averages()
+        }
 
     def tally(self, worker):
         from tests.keypool import audit
