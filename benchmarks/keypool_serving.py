@@ -61,7 +61,7 @@ def rates(server: Server) -> dict[str, float]:
 
 
 def device_us(server: Server, probe: Probe) -> dict[str, float]:
-    """What the GPU spends in kernels and copies, by the profiler, on a prefill and on a step."""
+    """How long the GPU is busy, by the profiler, with a prefill and with a step."""
 
     def traced(requests: int, tokens: int, *, cached: bool) -> float:
         probe.ask(server, "start_trace")

@@ -85,10 +85,15 @@ class Orders:
         """Calls and GPU microseconds of each kernel, and of each CUDA call on the host."""
         torch.cuda.synchronize()
         self.profiler.stop()
-        return {
-            e.key: [e.count, e.device_time_total * (e.device_type == DeviceType.CUDA)]
-            for e in self.profiler.key_averages()
-        }
+        found, busy_until = {}, 0
+        for event in sorted(self.profiler.events(), key=lambda e: e.time_range.start):
+            entry, span = found.setdefault(event.key, [0, 0]), event.time_range
+            entry[0] += 1
+            # A chained kernel starts early and waits. That time belongs to the one before it.
+            if event.device_type == DeviceType.CUDA and span.end > busy_until:
+                entry[1] += span.end - max(span.start, busy_until)
+                busy_until = span.end
+        return found
 
     def tally(self, worker):
         from tests.keypool import audit

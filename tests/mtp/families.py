@@ -31,7 +31,14 @@ QWEN = {
     "linear_num_key_heads": 4,
     "linear_num_value_heads": 8,
 }
-MROPE = {"rope_type": "default", "rope_theta": 10_000, "mrope_section": [16, 24, 24]}
+# vLLM needs the last field of each, which transformers does not write by itself.
+LITE = {"num_key_value_heads": 4, "first_k_dense_replace": 1}
+MROPE = {
+    "rope_type": "default",
+    "rope_theta": 10_000,
+    "mrope_section": [16, 24, 24],
+    "partial_rotary_factor": 1.0,
+}
 
 
 @dataclass
@@ -51,7 +58,7 @@ class Family:
 TRITON = ["--gdn-prefill-backend", "triton"]  # FlashInfer's takes minutes to compile.
 FAMILIES = {
     "glm-4-moe": Family("Glm4MoeForCausalLM", 1, GLM | {"head_dim": 128}),
-    "glm-4-moe-lite": Family("Glm4MoeLiteForCausalLM", 1, GLM | {"num_key_value_heads": 4}),
+    "glm-4-moe-lite": Family("Glm4MoeLiteForCausalLM", 1, GLM | LITE),
     "glm-ocr": Family(
         "GlmOcrForConditionalGeneration",
         1,
