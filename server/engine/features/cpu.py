@@ -36,7 +36,11 @@ def configure(launch: Launch) -> None:
 
 
 def _choose_dtype(launch: Launch) -> None:
-    small = launch.checkpoint.text_config.get("hidden_size", math.inf) <= SMALL_MODEL_WIDTH
+    config = launch.checkpoint.text_config
+    # vLLM's CPU kernel for linear attention takes bfloat16 alone.
+    if "linear_num_key_heads" in config or "linear_attention" in (config.get("layer_types") or ()):
+        return
+    small = config.get("hidden_size", math.inf) <= SMALL_MODEL_WIDTH
     plain = "quantization_config" not in launch.checkpoint.config and not launch.args.quantization
     emulated = platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
     if small and plain and emulated and launch.args.dtype == "auto":
