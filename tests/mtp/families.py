@@ -48,6 +48,7 @@ class Family:
     changes: dict
     layers_key: str = "num_nextn_predict_layers"
     scale: float = 1.0
+    penalty: float = 1.0  # its recipe's, on repeated tokens
     flags: list = field(default_factory=list)
 
     @property
@@ -64,6 +65,7 @@ FAMILIES = {
         1,
         {"head_dim": 128, "rope_parameters": MROPE},
         scale=16,
+        penalty=1.1,
         flags=["--language-model-only"],
     ),
     "qwen3-next": Family(

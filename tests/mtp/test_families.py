@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from benchmarks.tiny_deepseek import served
 from tests.mtp import families
@@ -33,7 +34,9 @@ def test_auto_drafts_and_the_output_is_the_models(name, tmp_path):
     texts = torch.tensor([prompt + answer for prompt, answer in zip(prompts, answers, strict=True)])
     with torch.no_grad():
         model = family.model_class.from_pretrained(folder, dtype=torch.float32)
-        logits = model(texts).logits[:, PROMPT - 1 : -1]
+        steps = model(texts).logits[:, PROMPT - 1 : -1].unbind(1)
+    penalise = RepetitionPenaltyLogitsProcessor(family.penalty)
+    logits = torch.stack([penalise(texts[:, : PROMPT + i], s) for i, s in enumerate(steps)], 1)
     gaps = logits.amax(-1) - logits.gather(-1, texts[:, PROMPT:, None])[..., 0]
     print(f"{name}: accepted {served.percent(rates)}; at most {gaps.max():.3f} below the best")
     assert gaps.max() < NEAR_TIE
