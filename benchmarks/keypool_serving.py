@@ -50,6 +50,7 @@ def warm_up(server: Server) -> None:
     complete(server, 1, 1, cached=False)
     for requests in (1, BATCH):
         complete(server, requests, 8, cached=True)
+    rates(server)  # Some of vLLM's kernels compile only once the prompt is in the cache.
 
 
 def rates(server: Server) -> dict[str, float]:
