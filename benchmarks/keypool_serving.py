@@ -47,10 +47,7 @@ def complete(server: Server, requests: int, tokens: int, *, cached: bool) -> flo
 
 def warm_up(server: Server) -> None:
     server.wait_ready()
-    complete(server, 1, 1, cached=False)
-    for requests in (1, BATCH):
-        complete(server, requests, 8, cached=True)
-    rates(server)  # Some of vLLM's kernels compile only once the prompt is in the cache.
+    rates(server)  # A whole round: some of vLLM's kernels compile only on a cached prompt.
 
 
 def rates(server: Server) -> dict[str, float]:
