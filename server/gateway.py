@@ -77,14 +77,15 @@ class Gateway:
         self.ignored.report(request)
         return await api.endpoint(self.backend).run(request)
 
-    async def chat(self, body: Json, request_id: str) -> Json:
+    async def chat(self, body: Json, request_id: str, reference: str | None = None) -> Json:
         """One unstreamed chat completion, for a route of our own."""
+        request = functools.partial(ApiRequest, request_id, reference=reference)
         try:
-            reply = await self.handle(CHAT, ApiRequest(request_id, copy.deepcopy(body)))
+            reply = await self.handle(CHAT, request(copy.deepcopy(body)))
         except ApiError as error:
             if error.code != IMAGE_CACHE_MISS:
                 raise
-            reply = await self.handle(CHAT, ApiRequest(request_id, body))
+            reply = await self.handle(CHAT, request(body))
         assert isinstance(reply, dict)
         return reply
 

@@ -59,6 +59,7 @@ class Backend:
         self.handlers = Handlers(launch, engine, self.facts)
         self.model_names = self.handlers.names
         self.can_chat = self.handlers.renderer.can_chat
+        self.takes_references = "drafts" in launch.plugins
 
         self.chat = Endpoint(self._chat, (ChatCompletionRequest,))
         self.chat_batch = Endpoint(self._chat_batch, (BatchChatCompletionRequest,))
