@@ -16,7 +16,8 @@ Kind = Literal[
 class Block:
     kind: Kind
     box: Box | None
-    content: str = ""  # Markdown that is safe to render. A figure has none.
+    # Markdown that is safe to render. A figure has none, nor a table that was found but not read.
+    content: str = ""
     # A table, in each form that a request can ask for.
     html: str = ""
     markdown: str = ""

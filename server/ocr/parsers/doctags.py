@@ -159,6 +159,8 @@ def _blocks(element: _Element, size: Size) -> Iterator[Block]:
     if any(rows := _rows(element.cells)):
         spans = any(cell.rows * cell.columns > 1 for row in rows for cell in row)
         yield tables.block(rows, box, "html" if spans else "markdown", _cell)
+    elif kind == "table" and box and not text.strip():
+        yield Block("table", box)
 
 
 def _markdown(element: _Element, text: str) -> str:

@@ -22,6 +22,7 @@ _CONTROL = re.compile(r"<｜end▁of▁sentence｜>|<\|grounding\|>")
 _LABEL = re.compile(r"[a-z_]{0,40}")
 # What is left of a `det` that was never closed; the rest of it is text.
 _BROKEN_DET = re.compile(r"\s*+[a-z_]*+\s*+(?:\Z|\[[\d\s,.\[\]-]*\]|\[[\d\s,.\[\]-]*)")
+_EMPTY_TABLE = re.compile(r"</?(?:table|tr)>|\s")
 _MAX_BOX_TEXT = 4096
 _KINDS: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}
 _KINDS |= {"sub_title": "title", "formula": "equation", "figure": "image"}
@@ -95,6 +96,9 @@ def _blocks(region: _Region) -> Iterator[Block]:
     kind = _KINDS.get(label, "caption" if label.endswith("_caption") else "text")
     if kind == "image":
         yield from (Block("image", box) for box in region.boxes)
+    if kind == "table" and region.boxes and not _EMPTY_TABLE.sub("", text):
+        yield Block("table", Box.around(region.boxes))
+        return
     if kind in ("image", "table"):
         kind = "text"  # For any text beside the figure or the table.
     if text and label in _HEADINGS and not text.startswith("#"):

@@ -196,6 +196,21 @@ def test_doctags_keep_an_element_that_was_cut_off_or_has_no_box():
     assert read("doctags", output) == [("text", "No box"), ("text", "Cut he")]
 
 
+@pytest.mark.parametrize(
+    ("output_format", "output"),
+    [
+        ("doctags", element("otsl")),
+        ("doctags", element("otsl", "<nl>")),
+        ("grounding", region("table", "", "[[99, 200, 499, 999]]")),
+        ("grounding", region("table", "<table></table>", "[[99, 200, 499, 999]]")),
+    ],
+)
+def test_a_table_with_no_cells_keeps_its_box(output_format, output):
+    (table,) = parse(output_format, output, SIZE)
+    assert (table.kind, table.content) == ("table", "")
+    assert table.box == pytest.approx((99, 399, 499, 1998), abs=1)
+
+
 def test_a_doctags_table_may_be_cut_off_beneath_a_span():
     (table,) = parse("doctags", "<otsl><fcel>a<fcel>b<nl><fcel>c<ucel><nl><fcel>d", SIZE)
     assert table.markdown == "| a | b |\n| --- | --- |\n| c |\n| d |  |"
