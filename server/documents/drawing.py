@@ -20,6 +20,7 @@ from PIL import ExifTags, Image
 
 from galley.server.core import images
 from galley.server.core.errors import ApiError, invalid
+from galley.server.documents import layer as text_layer
 
 # More than any model reads. Scanners often save one pixel as one point, giving huge PDF pages.
 MAX_DRAWN_PIXELS = 16_000_000
@@ -38,6 +39,7 @@ class Drawing:
     dpi: int
     quarter_turns: int = 0  # Clockwise turns from how a viewer shows the page.
     media_type: str | None = None  # Set if the file has exactly these pixels and can be sent as is.
+    layer: text_layer.Layer | None = None  # A PDF's own text, if it was asked for.
 
 
 def list_pages(path: Path, max_pixels: int) -> list[int]:
@@ -52,10 +54,14 @@ def list_pages(path: Path, max_pixels: int) -> list[int]:
         return _tiff_pages(image, path.stat().st_size) if image.format == "TIFF" else [0]
 
 
-def draw(path: Path, frame: int, dpi: int, max_pixels: int, upright: bool = True) -> Drawing:
+def draw(
+    path: Path, frame: int, dpi: int, max_pixels: int, upright: bool = True, layer: bool = False
+) -> Drawing:
     if _is_pdf(path):
         with open_pdf(path) as document:
-            return _draw_pdf(document[frame], dpi, min(max_pixels, MAX_DRAWN_PIXELS), upright)
+            return _draw_pdf(
+                document[frame], dpi, min(max_pixels, MAX_DRAWN_PIXELS), upright, layer
+            )
     with _image_errors(), images.open_image(path) as image, images.reader_errors():
         image.seek(frame)
         dpi = _stated_dpi(image) or dpi
@@ -171,7 +177,9 @@ def open_pdf(path: Path) -> Iterator[pdfium.PdfDocument]:
         raise _invalid(f"The PDF is damaged: {error}") from None
 
 
-def _draw_pdf(page: pdfium.PdfPage, dpi: int, max_pixels: int, upright: bool) -> Drawing:
+def _draw_pdf(
+    page: pdfium.PdfPage, dpi: int, max_pixels: int, upright: bool, layer: bool
+) -> Drawing:
     width, height = page.get_size()
     while math.ceil(width * dpi / 72) * math.ceil(height * dpi / 72) > max_pixels:
         dpi -= 1
@@ -185,7 +193,9 @@ def _draw_pdf(page: pdfium.PdfPage, dpi: int, max_pixels: int, upright: bool) ->
             )
     quarter_turns = _turns_to_upright(page) if upright else 0
     bitmap = page.render(scale=dpi / 72, rotation=90 * quarter_turns, rev_byteorder=True)
-    return Drawing(bitmap.to_pil().convert("RGB"), dpi, quarter_turns)
+    image = bitmap.to_pil().convert("RGB")
+    words = text_layer.read(page, image, quarter_turns) if layer else None
+    return Drawing(image, dpi, quarter_turns, layer=words)
 
 
 def _turns_to_upright(page: pdfium.PdfPage) -> int:

@@ -36,6 +36,9 @@ class Box(NamedTuple):
     def height(self) -> int:
         return self.bottom - self.top
 
+    def moved(self, right: int, down: int) -> "Box":
+        return Box(self.left + right, self.top + down, self.right + right, self.bottom + down)
+
     def turned_back(self, quarter_turns: int, size: Size) -> "Box":
         """Where this box was before its page, now of `size`, was turned clockwise."""
         box, (width, height) = self, size

@@ -11,6 +11,7 @@ from PIL import Image, ImageChops
 
 from galley.server.documents import drawing
 from galley.server.documents.geometry import Box, Size
+from galley.server.documents.layer import Layer
 
 # A model that loops can name the same area hundreds of times.
 _MAX_CROPPED_PAGES = 4
@@ -25,8 +26,8 @@ class PageRef:
     dpi: int
     max_pixels: int
 
-    def draw(self, upright: bool = True) -> drawing.Drawing:
-        return drawing.draw(self.path, self.frame, self.dpi, self.max_pixels, upright)
+    def draw(self, upright: bool = True, layer: bool = False) -> drawing.Drawing:
+        return drawing.draw(self.path, self.frame, self.dpi, self.max_pixels, upright, layer)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +37,34 @@ class Geometry:
     quarter_turns: int
 
 
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A page that is ready for an OCR model, with what the checks need."""
+
+    geometry: Geometry
+    url: str | None  # None if the page is blank.
+    layer: Layer | None = None
+
+
+def prepare(page: PageRef, max_bytes: int, layer: bool) -> Prepared:
+    drawn = page.draw(layer=layer)
+    return Prepared(*_for_model(page, drawn, max_bytes, False), drawn.layer)
+
+
+def region(page: PageRef, box: Box, max_bytes: int) -> str | None:
+    """A part of the page as a data URI, or None if it is blank."""
+    drawn = page.draw()
+    return _for_model(page, drawing.Drawing(drawn.image.crop(box), drawn.dpi), max_bytes, False)[1]
+
+
 def render(page: PageRef, max_bytes: int, keep_blank: bool = False) -> tuple[Geometry, str | None]:
     """The page as a data URI, or None if it is blank: a model would invent text for it."""
-    drawn = page.draw()
+    return _for_model(page, page.draw(), max_bytes, keep_blank)
+
+
+def _for_model(
+    page: PageRef, drawn: drawing.Drawing, max_bytes: int, keep_blank: bool
+) -> tuple[Geometry, str | None]:
     image = drawn.image
     geometry = Geometry(image.size, drawn.dpi, drawn.quarter_turns)
     red, green, blue = bands = image.split()

@@ -1,14 +1,18 @@
 """Builds the reply's pages from parsed blocks."""
 
 import html
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from galley.server.core.errors import ApiError
+from galley.server.documents.findings import Finding
 from galley.server.documents.geometry import Box
 from galley.server.documents.jobs import Geometry
 from galley.server.ocr import schema
 from galley.server.ocr.parsers.blocks import Block
+
+_CAUSES_IN_COMMENT = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +22,15 @@ class PageResult:
     geometry: Geometry | None = None
     blocks: list[Block] = field(default_factory=list)
     error: ApiError | None = None
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def doubts(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.status == "doubt"]
+
+    @property
+    def outcome(self) -> schema.Outcome:
+        return "doubt" if self.finish_reason == "stop" and self.doubts else self.finish_reason
 
 
 class Assembler:
@@ -65,8 +78,8 @@ class Assembler:
             else:
                 parts += ["\n" if block.kind == previous == "list" else "\n\n", text]
                 previous = block.kind
-        if result.finish_reason != "stop":
-            parts += ["\n\n", truncation_comment(result.finish_reason, result.error)]
+        if (outcome := result.outcome) != "stop":
+            parts += ["\n\n", truncation_comment(outcome, result.error, result.doubts)]
         page = schema.OcrPage(
             index=result.index,
             markdown="".join(parts[1:]),
@@ -76,7 +89,9 @@ class Assembler:
             header="\n\n".join(margins["header"]) or None,
             footer="\n\n".join(margins["footer"]) or None,
             blocks=blocks if options.include_blocks else None,
-            finish_reason=result.finish_reason,
+            finish_reason="error" if outcome == "doubt" else outcome,
+            outcome=outcome,
+            findings=[_finding(found, geometry) for found in result.findings if geometry],
         )
         return page, crops
 
@@ -91,13 +106,22 @@ def _corners(box: Box | None, geometry: Geometry) -> dict[str, Any]:
     return dict(zip(schema.Corners.model_fields, shown, strict=True))
 
 
+def _finding(found: Finding, geometry: Geometry) -> schema.OcrFinding:
+    corners = _corners(found.box, geometry)
+    return schema.OcrFinding(status=found.status, kind=found.kind, message=found.message, **corners)
+
+
 def _dimensions(geometry: Geometry) -> schema.OcrDimensions:
     width, height = geometry.size[:: -1 if geometry.quarter_turns % 2 else 1]
     return schema.OcrDimensions(dpi=geometry.dpi, width=width, height=height)
 
 
-def truncation_comment(reason: schema.FinishReason, error: ApiError | None) -> str:
+def truncation_comment(
+    reason: schema.Outcome, error: ApiError | None, doubts: Sequence[Finding] = ()
+) -> str:
     """Mistral's SDK drops `finish_reason`, so the Markdown repeats it in a comment."""
-    cause = f": {error.message}" if error else ""
+    causes = [error.message] if error else []
+    causes += list(dict.fromkeys(doubt.message for doubt in doubts))[:_CAUSES_IN_COMMENT]
+    cause = f": {' '.join(causes)}" if causes else ""
     cause = html.escape(" ".join(cause.split()), quote=False).replace("](", "] (")
     return f"<!-- truncated: {reason}{cause} -->"

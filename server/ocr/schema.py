@@ -7,10 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from galley.server.core.errors import invalid
 from galley.server.core.request import ApiRequest
+from galley.server.documents.findings import Status
 from galley.server.guards.screening import Shape, screen, shape
 from galley.server.ocr.parsers.blocks import Kind
 
 FinishReason = Literal["stop", "length", "repetition", "error"]
+# Released clients know only those four, so a page in doubt is an `error` to them.
+Outcome = Literal[FinishReason, "doubt"]
 TableFormat = Literal["markdown", "html"]
 
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
@@ -135,6 +138,12 @@ class OcrBlock(Corners):
     table_id: str | None = None
 
 
+class OcrFinding(Corners):
+    status: Status
+    kind: str
+    message: str
+
+
 class OcrTable(BaseModel):
     id: str
     content: str
@@ -156,7 +165,12 @@ class OcrPage(BaseModel):
     header: str | None
     footer: str | None
     blocks: list[OcrBlock] | None
-    finish_reason: FinishReason = Field(description="Anything but `stop` is an unfinished page.")
+    finish_reason: FinishReason = Field(description="Anything but `stop` is a flagged page.")
+    # Pages that an earlier release stored have neither of these.
+    outcome: Outcome | None = Field(None, description="The same, with `doubt` apart from `error`.")
+    findings: list[OcrFinding] = Field(
+        [], description="What was checked, mended and left in doubt."
+    )
 
 
 class OcrUsage(BaseModel):

@@ -3,34 +3,27 @@
 import asyncio
 import contextlib
 import ctypes
-import re
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar, TypeVarTuple
+from typing import TypeVar
 
 from galley.server.core import metrics
 from galley.server.core.admission import IN_BATCH, TICKET
 from galley.server.core.errors import ApiError, invalid
 from galley.server.documents import drawing, jobs
 from galley.server.documents.geometry import Box
-from galley.server.documents.pool import WorkerBugError, WorkerError, default_count
+from galley.server.documents.pool import WorkerBugError, WorkerError
 from galley.server.gateway import Gateway
 from galley.server.ocr import schema
-from galley.server.ocr.parsers import formats
+from galley.server.ocr.reading import Reader
 from galley.server.ocr.reply import Assembler, PageResult, truncation_comment
 
 # Pages being drawn or read at once, per engine, over all requests. This bounds memory.
 PAGES_IN_FLIGHT_GPU = 96
 PAGES_IN_FLIGHT_CPU = 4
-# Per request. Each failure can block a worker for a whole timeout.
-MAX_WORKER_FAILURES = 3
 PAGES_BETWEEN_TRIMS = 32
 
-_WORD = re.compile(r"[^\W\d_]+")
 _Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
-_Arguments = TypeVarTuple("_Arguments")
 
 
 class OcrService:
@@ -58,8 +51,8 @@ class OcrService:
             if self._pages_since_trim and not self._requests:
                 self._trim()
 
-    def page_done(self, reason: schema.FinishReason) -> None:
-        metrics.OCR_PAGES.labels(reason).inc()
+    def page_done(self, outcome: schema.Outcome) -> None:
+        metrics.OCR_PAGES.labels(outcome).inc()
         self._pages_since_trim += 1
         if self._pages_since_trim >= PAGES_BETWEEN_TRIMS:
             self._trim()
@@ -79,16 +72,15 @@ class _Request:
         self._model = service.gateway.model_names[0]
         self._path = path
         self._options = options
-        self._name = name
         self._page_slots = service.batch_slots if IN_BATCH.get() else service.page_slots
         self._frames: list[int] = []
         self._results: dict[int, PageResult] = {}
-        # One worker is always left for other documents.
-        self._worker_slots = asyncio.Semaphore(default_count() - 1)
-        self._failures = 0
+        self._reader = Reader(service.gateway, options, name)
 
     async def response(self) -> schema.OcrResponse:
-        self._frames = await self._work(drawing.list_pages, self._path, self._limits.page_pixels)
+        self._frames = await self._reader.work(
+            drawing.list_pages, self._path, self._limits.page_pixels
+        )
         indices = self._selected()
         await self._each(indices, self._read)
         # If every page failed, return the error instead of a reply of flagged pages.
@@ -148,71 +140,25 @@ class _Request:
         geometry = None
         try:
             async with self._page_slots:
-                page = self._page(index)
-                geometry, url = await self._work(jobs.render, page, self._limits.image_bytes)
-                if url is None:
-                    result = PageResult(index, "stop", geometry)
-                else:
-                    result = await self._recognise(index, geometry, url)
+                prepared = await self._reader.prepare(self._page(index), layer=False)
+                geometry = prepared.geometry
+                result = await self._reader.page(index, self._page(index), prepared)
         except ApiError as error:
             if error.status not in (400, 413) and not isinstance(error, WorkerBugError):
                 raise
             # Drop the traceback, which holds the page's pixels.
             cause = ApiError(error.status, error.message, code=error.code, param=error.param)
             result = PageResult(index, "error", geometry, error=cause)
-        self._service.page_done(result.finish_reason)
+        self._service.page_done(result.outcome)
         self._results[index] = result
-
-    async def _recognise(self, index: int, geometry: jobs.Geometry, url: str) -> PageResult:
-        first = await self._attempt(index, geometry, url, {})
-        # A loop that counts or drifts escapes the detector and runs out of tokens instead.
-        if first.finish_reason == "stop" or not self._recipe.retry:
-            return first
-        try:
-            second = await self._attempt(index, geometry, url, self._recipe.retry)
-        except ApiError as error:
-            if error.status != 400:
-                raise
-            return replace(first, error=invalid(f"The second try failed: {error.message}"))
-        # A retry that stops with far fewer words than the first attempt has skipped text.
-        ended = second.finish_reason == "stop" and second.blocks
-        if ended and 2 * _distinct_words(second) >= _distinct_words(first):
-            return second
-        if second.finish_reason == "stop":
-            return first
-        return max(first, second, key=_distinct_words)
-
-    async def _attempt(
-        self, index: int, geometry: jobs.Geometry, url: str, overrides: dict[str, Any]
-    ) -> PageResult:
-        content = [{"type": "image_url", "image_url": {"url": url}}]
-        body = {**overrides, "model": self._model}
-        body["messages"] = [{"role": "user", "content": content}]
-        if mode := self._options.image_mode:
-            body["mm_processor_kwargs"] = {"image_mode": mode} | body.get("mm_processor_kwargs", {})
-        name = f"{self._name}-{index}" + "-retry" * bool(overrides)
-        choice = (await self._service.gateway.chat(body, name))["choices"][0]
-        reason: schema.FinishReason = "stop"
-        if choice.get("stop_reason") == "repetition_detected":
-            reason = "repetition"
-        elif choice["finish_reason"] == "length":
-            reason = "length"
-        elif choice["finish_reason"] != "stop":
-            message = f"The engine ended page {index} with {choice['finish_reason']!r}."
-            raise ApiError(500, message, code="internal_error")
-        output = choice["message"].get("content") or ""
-        blocks = await self._service.workers.run(
-            formats.parse, self._recipe.format, output, geometry.size, reason == "stop"
-        )
-        return PageResult(index, reason, geometry, blocks)
 
     async def _crop(self, figures: tuple[schema.OcrPage, list[Box]]) -> None:
         page, boxes = figures
         try:
-            async with self._worker_slots:
+            async with self._reader.worker_slots:
                 crops = await self._service.workers.run(jobs.crop, self._page(page.index), boxes)
         except (WorkerError, WorkerBugError) as error:
-            page.finish_reason = "error"
+            page.finish_reason = page.outcome = "error"
             page.markdown += "\n\n" + truncation_comment("error", error)
             return
         for image, crop in zip(page.images, crops, strict=True):
@@ -221,20 +167,3 @@ class _Request:
     def _page(self, index: int) -> jobs.PageRef:
         frame = self._frames[index]
         return jobs.PageRef(self._path, frame, self._recipe.dpi, self._limits.page_pixels)
-
-    async def _work(
-        self, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments
-    ) -> _Result:
-        async with self._worker_slots:
-            if self._failures >= MAX_WORKER_FAILURES:
-                raise WorkerError(f"{self._failures} other pages failed, so this one was not tried")
-            try:
-                return await self._service.workers.run(function, *arguments)
-            except WorkerError:
-                self._failures += 1
-                raise
-
-
-def _distinct_words(result: PageResult) -> int:
-    """How much was read; a loop adds length or numbers, but no words."""
-    return len({word for block in result.blocks for word in _WORD.findall(block.content)})

@@ -14,7 +14,7 @@ from mistralai.client.errors import SDKError
 from PIL import Image
 
 from galley.server.documents.pool import WorkerError
-from galley.server.ocr import service
+from galley.server.ocr import reading
 from support.ocr import pages
 from tests.documents import files
 from tests.ocr.script import KEY, LIMITS, LOOP, STALL, document, region, until
@@ -262,7 +262,7 @@ def test_a_file_that_crashes_every_worker_is_given_up_on(frontend, upload, monke
     monkeypatch.setattr(workers, "run", crash)
     reply = upload(document(30))
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "invalid_document")
-    assert next(crashes) <= service.MAX_WORKER_FAILURES + 8
+    assert next(crashes) <= reading.MAX_WORKER_FAILURES + 8
 
 
 def test_a_bug_in_a_parser_is_not_blamed_on_the_file(frontend, upload, monkeypatch):
