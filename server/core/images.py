@@ -27,12 +27,26 @@ def decode(data: bytes, max_pixels: int) -> Image.Image:
     return to_rgb(open_image(data), max_pixels)
 
 
-def open_image(source: bytes | Path) -> Image.Image:
+def open_image(data: bytes) -> Image.Image:
     """Read the header only. The format comes from the bytes, never from a name or media type."""
     with reader_errors():
-        return Image.open(
-            io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS
-        )
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def open_file(path: Path) -> Image.Image:
+    """For workers: it takes more formats, whose decoders must not crash or block a frontend."""
+    formats = [*FORMATS, "AVIF", "JPEG2000"]
+    with path.open("rb") as file:
+        if file.read(8)[4:] == b"ftyp":
+            import pillow_heif  # Large, and few files need it.
+
+            pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+            formats.append("HEIF")
+    with reader_errors():
+        try:
+            return Image.open(path, formats=formats)
+        except UnidentifiedImageError as error:
+            raise ImageError("The image's header is cut off or damaged.") from error
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from galley.server.core.admission import reserve
 from galley.server.core.errors import ApiError, invalid
 from galley.server.core.limits import Limits
 from galley.server.core.types import Json
-from galley.server.documents import drawing, jobs, text
+from galley.server.documents import drawing, jobs, kinds, text
 from galley.server.documents.file_parts import FilePart, read_part
 from galley.server.documents.pool import WorkerPool
 
@@ -92,8 +92,8 @@ class Attachments:
                 raise self.limits.exceeded("body_bytes", what, status=413)
             if (decoded := _as_text(data)) is not None:
                 content = [self._count(decoded)]
-            elif (is_image := bool(drawing.IMAGE_MAGIC.match(data))) or b"%PDF-" in data[:1024]:
-                content = await self._read_pages(data, is_image=is_image, sees=sees)
+            elif (kind := kinds.kind_of(data)) in ("pdf", "image"):
+                content = await self._read_pages(data, is_image=kind == "image", sees=sees)
                 if file.is_image or not self.reads_text:
                     return [part for part in content if not isinstance(part, str)]
             else:

@@ -21,13 +21,13 @@ from PIL import ExifTags, Image
 from galley.server.core import images
 from galley.server.core.errors import ApiError, invalid
 from galley.server.documents import layer as text_layer
+from galley.server.documents.kinds import is_pdf
 
 # More than any model reads. Scanners often save one pixel as one point, giving huge PDF pages.
 MAX_DRAWN_PIXELS = 16_000_000
 MIN_DPI = 36
 MAX_FRAMES = 20_000
 
-IMAGE_MAGIC = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|II[*+]\0|MM\0[*+]|GIF8|BM", re.DOTALL)
 _PDF_OBJECT = re.compile(rb"\d[ \r\n]\d{1,5}[ \r\n]obj")
 _SAMPLED_CHARACTERS = 200
 _MAX_STAMP_CHARACTERS = 300
@@ -44,25 +44,27 @@ class Drawing:
 
 def list_pages(path: Path, max_pixels: int) -> list[int]:
     """The number of each page's frame in the file. Refuses a file that cannot be read."""
-    if _is_pdf(path):
+    if is_pdf(path):
         _check_pdf_ends(path)
         with open_pdf(path) as document:
             return list(range(len(document)))
-    with _image_errors(), images.open_image(path) as image, images.reader_errors():
+    with _image_errors(), images.open_file(path) as image, images.reader_errors():
         images.check_size(image.size, max_pixels)
         # The other formats' further frames are animation, depth maps or previews.
-        return _tiff_pages(image, path.stat().st_size) if image.format == "TIFF" else [0]
+        if image.format != "TIFF":
+            return [image.tell()]
+        return _tiff_pages(image, path.stat().st_size)
 
 
 def draw(
     path: Path, frame: int, dpi: int, max_pixels: int, upright: bool = True, layer: bool = False
 ) -> Drawing:
-    if _is_pdf(path):
+    if is_pdf(path):
         with open_pdf(path) as document:
             return _draw_pdf(
                 document[frame], dpi, min(max_pixels, MAX_DRAWN_PIXELS), upright, layer
             )
-    with _image_errors(), images.open_image(path) as image, images.reader_errors():
+    with _image_errors(), images.open_file(path) as image, images.reader_errors():
         image.seek(frame)
         dpi = _stated_dpi(image) or dpi
         page = images.to_rgb(image, max_pixels)
@@ -74,7 +76,7 @@ def draw(
 def excerpt(path: Path, frame: int, max_pixels: int) -> bytes:
     """One page as a separate file that draws the same pixels."""
     buffer = io.BytesIO()
-    if _is_pdf(path):
+    if is_pdf(path):
         # A page copied into a new PDF would lose its form's values and show its hidden layers.
         with open_pdf(path) as document:
             for other in reversed(range(len(document))):
@@ -86,24 +88,6 @@ def excerpt(path: Path, frame: int, max_pixels: int) -> bytes:
         drawing.image.info = {}
         drawing.image.save(buffer, "PNG", dpi=(drawing.dpi, drawing.dpi))
     return buffer.getvalue()
-
-
-def _is_pdf(path: Path) -> bool:
-    with path.open("rb") as file:
-        head = file.read(1024)
-    if IMAGE_MAGIC.match(head):
-        return False
-    if b"%PDF-" in head:
-        return True
-    if not head:
-        raise _invalid("The file is empty.")
-    if head[4:8] == b"ftyp":
-        raise _invalid("HEIC, AVIF and video files are not read; save the picture as JPEG or PNG.")
-    if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
-        raise _invalid("Office files and archives are not read; export the document as a PDF.")
-    raise _invalid(
-        f"The file is not a PDF, PNG, JPEG, WebP, TIFF, GIF or BMP: it begins with {head[:24]!r}."
-    )
 
 
 def _invalid(message: str, code: str = "invalid_document") -> ApiError:
