@@ -25,6 +25,7 @@ def _text(value: object) -> object:
 Word = Annotated[str, Field(min_length=1)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(_tuple)]
 Count = Annotated[int, Field(ge=1)]
+Side = Annotated[int, Field(ge=64, le=4000)]
 Mode = Literal["tiny", "small", "base", "large", "gundam"]
 
 
@@ -115,10 +116,15 @@ class Repetition(Strict):
 
 
 class Ocr(Strict):
-    prompt: Word
+    prompt: str
+    prompt_first: bool = False
     format: Literal["grounding", "det", "doctags", "markdown"]
     placeholder: Word | None = None
     dpi: int = Field(144, ge=36, le=600)
+    longest_side: Side | None = None
+    min_side: Side | None = None
+    max_pixels: int | None = Field(None, ge=4096, le=16_000_000)
+    annotates: bool = False
     modes: Annotated[tuple[Mode, ...], BeforeValidator(_tuple)] = ()
     default_mode: Mode | None = None
     max_crops: int | None = Field(None, ge=MIN_CROPS)

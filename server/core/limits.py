@@ -93,6 +93,7 @@ class EngineFacts:
     max_model_len: int
     max_logprobs: int
     sees_images: bool = False
+    max_images: int = 0  # In one request.
     # Whether the engine can end a thought after a given number of tokens.
     has_thinking_budget: bool = False
     # The words of the chat template, which may read any field of a content part.

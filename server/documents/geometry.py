@@ -15,11 +15,7 @@ class Box(NamedTuple):
     @classmethod
     def scaled(cls, corners: Sequence[int], scale: int, size: Size) -> "Box | None":
         """From a model's coordinates, which run from 0 to `scale`. None if inverted or empty."""
-        left, top, right, bottom = (
-            min(max(value, 0), scale) * side // scale
-            for value, side in zip(corners, size * 2, strict=True)
-        )
-        return cls(left, top, right, bottom) if left < right and top < bottom else None
+        return cls(*corners).resized((scale, scale), size)
 
     @classmethod
     def around(cls, boxes: Sequence["Box"]) -> "Box | None":
@@ -38,6 +34,14 @@ class Box(NamedTuple):
 
     def moved(self, right: int, down: int) -> "Box":
         return Box(self.left + right, self.top + down, self.right + right, self.bottom + down)
+
+    def resized(self, old: Size, new: Size) -> "Box | None":
+        """The same area of a page that changed its size. None if nothing is left of it."""
+        left, top, right, bottom = (
+            min(max(value, 0), before) * after // before
+            for value, before, after in zip(self, old * 2, new * 2, strict=True)
+        )
+        return Box(left, top, right, bottom) if left < right and top < bottom else None
 
     def turned_back(self, quarter_turns: int, size: Size) -> "Box":
         """Where this box was before its page, now of `size`, was turned clockwise."""

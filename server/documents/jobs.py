@@ -12,6 +12,7 @@ from PIL import Image, ImageChops
 from galley.server.documents import drawing
 from galley.server.documents.geometry import Box, Size
 from galley.server.documents.layer import Layer
+from galley.server.documents.sizing import Sizing
 
 # A model that loops can name the same area hundreds of times.
 _MAX_CROPPED_PAGES = 4
@@ -25,6 +26,7 @@ class PageRef:
     frame: int
     dpi: int
     max_pixels: int
+    sizing: Sizing | None = None  # Applies only to the picture that the model gets.
 
     def draw(self, upright: bool = True, layer: bool = False) -> drawing.Drawing:
         return drawing.draw(self.path, self.frame, self.dpi, self.max_pixels, upright, layer)
@@ -70,11 +72,14 @@ def _for_model(
     red, green, blue = bands = image.split()
     if not keep_blank and all(low == high for low, high in (band.getextrema() for band in bands)):
         return geometry, None
-    excess = image.width * image.height / drawing.MAX_DRAWN_PIXELS
-    if drawn.media_type and excess <= 1 and page.path.stat().st_size <= max_bytes:
+    size = page.sizing.of(image.size) if page.sizing else image.size
+    excess = math.prod(size) / drawing.MAX_DRAWN_PIXELS
+    as_saved = size == image.size and excess <= 1 and page.path.stat().st_size <= max_bytes
+    if drawn.media_type and as_saved:
         return geometry, _data_uri(drawn.media_type, page.path.read_bytes())
     if not any(ImageChops.difference(green, other).getbbox() for other in (red, blue)):
         image = green  # Grey encodes in a third of the time.
+    image = image.resize(size, Image.Resampling.LANCZOS)
     if excess > 1:
         image = _shrink(image, math.sqrt(excess))
     data = _encode(image, "PNG", compress_level=1)

@@ -9,7 +9,8 @@ from typing import Any, TypeVar, TypeVarTuple
 from galley.server.core.errors import ApiError, invalid
 from galley.server.documents import jobs
 from galley.server.documents.geometry import Box
-from galley.server.documents.pool import WorkerError, default_count
+from galley.server.documents.pool import WorkerBugError, WorkerError, default_count
+from galley.server.documents.sizing import Sizing
 from galley.server.gateway import Gateway
 from galley.server.ocr import schema
 from galley.server.ocr.parsers import formats
@@ -114,9 +115,13 @@ class Reader:
             message = f"The engine ended page {index} with {choice['finish_reason']!r}."
             raise ApiError(500, message, code="internal_error")
         output = choice["message"].get("content") or ""
-        blocks = await self._gateway.workers.run(
-            formats.parse, self._recipe.format, output, geometry.size, reason == "stop"
-        )
+        seen = Sizing.given(self._recipe).of(geometry.size)
+        try:
+            blocks = await self._gateway.workers.run(
+                formats.parse, self._recipe.format, output, geometry.size, reason == "stop", seen
+            )
+        except WorkerError:  # A parser that hangs or crashes is no fault of the file's.
+            raise WorkerBugError("the parser did not finish") from None
         return PageResult(index, reason, geometry, blocks)
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from galley.server.core.errors import invalid
 from galley.server.core.request import ApiRequest
+from galley.server.core.types import Json
 from galley.server.documents.findings import Status
 from galley.server.guards.screening import Shape, screen, shape
 from galley.server.ocr.parsers.blocks import Kind
@@ -19,12 +20,7 @@ TableFormat = Literal["markdown", "html"]
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 _MAX_PAGES_TEXT = 100_000
 # Mistral's fields that an OCR model cannot fill.
-_UNSUPPORTED = (
-    "confidence_scores_granularity",
-    "bbox_annotation_format",
-    "document_annotation_format",
-    "document_annotation_prompt",
-)
+_UNSUPPORTED = ("confidence_scores_granularity",)
 
 
 class _Strict(BaseModel):
@@ -67,6 +63,9 @@ class Options(_Strict):
     include_blocks: bool | None = Field(None, description="List each page's blocks and boxes.")
     extract_header: bool | None = Field(None, description="Move page headers to `header`.")
     extract_footer: bool | None = Field(None, description="Move page footers to `footer`.")
+    document_annotation_format: Json | None = Field(None, description="A schema for the whole.")
+    document_annotation_prompt: str | None = Field(None, description="How to fill that schema.")
+    bbox_annotation_format: Json | None = Field(None, description="A schema for each figure.")
 
     @classmethod
     def read(cls, request: ApiRequest, *, strict: bool) -> Self:
@@ -129,6 +128,7 @@ class Corners(BaseModel):
 class OcrImage(Corners):
     id: str
     image_base64: str | None
+    image_annotation: str | None = None
 
 
 class OcrBlock(Corners):
@@ -182,3 +182,4 @@ class OcrResponse(BaseModel):
     pages: list[OcrPage]
     model: str
     usage_info: OcrUsage
+    document_annotation: str | None = None

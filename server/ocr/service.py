@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,8 +13,10 @@ from galley.server.core.errors import ApiError, invalid
 from galley.server.documents import drawing, jobs
 from galley.server.documents.geometry import Box
 from galley.server.documents.pool import WorkerBugError, WorkerError
+from galley.server.documents.sizing import Sizing
 from galley.server.gateway import Gateway
 from galley.server.ocr import schema
+from galley.server.ocr.annotations import Annotator, ChatModel
 from galley.server.ocr.reading import Reader
 from galley.server.ocr.reply import Assembler, PageResult, truncation_comment
 
@@ -27,7 +29,8 @@ _Item = TypeVar("_Item")
 
 
 class OcrService:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, others: Callable[[], Sequence[ChatModel]] = tuple) -> None:
+        """`others` gives the chat models that are served beside this one."""
         assert gateway.recipe.ocr is not None
         self.gateway = gateway
         self.recipe = gateway.recipe.ocr
@@ -38,6 +41,7 @@ class OcrService:
         # A batch's pages may wait long for the engine, so they hold no live request's slots.
         self.batch_slots = asyncio.Semaphore(self.max_pages)
         self.workers = gateway.workers
+        self.others = others
         self._requests = 0
         self._pages_since_trim = 0
 
@@ -50,6 +54,11 @@ class OcrService:
             self._requests -= 1
             if self._pages_since_trim and not self._requests:
                 self._trim()
+
+    def chat_models(self) -> Sequence[ChatModel]:
+        gateway = self.gateway
+        own = ChatModel(gateway.model_names[0], gateway.chat, gateway.backend.facts.max_images)
+        return [own] if self.recipe.annotates else self.others()
 
     def page_done(self, outcome: schema.Outcome) -> None:
         metrics.OCR_PAGES.labels(outcome).inc()
@@ -76,12 +85,14 @@ class _Request:
         self._frames: list[int] = []
         self._results: dict[int, PageResult] = {}
         self._reader = Reader(service.gateway, options, name)
+        self._annotator = Annotator(options, service.chat_models(), name)
 
     async def response(self) -> schema.OcrResponse:
         self._frames = await self._reader.work(
             drawing.list_pages, self._path, self._limits.page_pixels
         )
         indices = self._selected()
+        await self._annotator.check()
         await self._each(indices, self._read)
         # If every page failed, return the error instead of a reply of flagged pages.
         error = self._results[indices[0]].error
@@ -97,23 +108,28 @@ class _Request:
         for index in indices:
             page, boxes = assembler.page(self._results.pop(index))
             pages.append(page)
-            if boxes and self._options.include_image_base64:
+            if boxes and (self._annotator.wants_crops(page) or self._options.include_image_base64):
                 figures.append((page, boxes))
             await asyncio.sleep(0)
         await self._each(figures, self._crop)
         usage = schema.OcrUsage(
             pages_processed=len(pages), doc_size_bytes=self._path.stat().st_size
         )
-        return schema.OcrResponse(pages=pages, model=self._model, usage_info=usage)
+        reply = schema.OcrResponse(pages=pages, model=self._model, usage_info=usage)
+        await self._annotator.document(reply)
+        return reply
 
     def _selected(self) -> list[int]:
         count = len(self._frames)
         indices: list[int] = []
-        for pages in self._options.page_ranges() or [range(count)]:
-            if pages.stop > count:
-                message = f"There is no page {pages.stop - 1}: pages run from 0 to {count - 1}."
-                raise invalid(message, param="pages")
-            indices += range(max(pages.start, indices[-1] + 1 if indices else 0), pages.stop)
+        asked = self._options.page_ranges() or [range(count)]
+        # Clients ask for the first N pages of a file whose length they do not know.
+        for pages in asked:
+            start = max(pages.start, indices[-1] + 1 if indices else 0)
+            indices += range(start, min(pages.stop, count))
+        if not indices:
+            message = f"There is no page {asked[0].start}: pages run from 0 to {count - 1}."
+            raise invalid(message, param="pages")
         if len(indices) > self._limits.document_pages:
             what = f"The request is for {len(indices):,} pages (`pages` can choose fewer)"
             raise self._limits.exceeded("document_pages", what, param="pages")
@@ -161,9 +177,13 @@ class _Request:
             page.finish_reason = page.outcome = "error"
             page.markdown += "\n\n" + truncation_comment("error", error)
             return
-        for image, crop in zip(page.images, crops, strict=True):
-            image.image_base64 = crop
+        await self._annotator.figures(page, crops)
+        if self._options.include_image_base64:
+            for image, crop in zip(page.images, crops, strict=True):
+                image.image_base64 = crop
 
     def _page(self, index: int) -> jobs.PageRef:
-        frame = self._frames[index]
-        return jobs.PageRef(self._path, frame, self._recipe.dpi, self._limits.page_pixels)
+        frame, recipe = self._frames[index], self._recipe
+        return jobs.PageRef(
+            self._path, frame, recipe.dpi, self._limits.page_pixels, Sizing.given(recipe)
+        )

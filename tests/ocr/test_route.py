@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import os
 import socket
 import tempfile
 from dataclasses import replace
@@ -254,7 +255,7 @@ def test_a_file_that_crashes_every_worker_is_given_up_on(frontend, upload, monke
     run = workers.run
 
     async def crash(function, *arguments):
-        if function.__name__ == "render":
+        if function.__name__ == "prepare":
             next(crashes)
             raise WorkerError("it crashed the renderer")
         return await run(function, *arguments)
@@ -265,13 +266,14 @@ def test_a_file_that_crashes_every_worker_is_given_up_on(frontend, upload, monke
     assert next(crashes) <= reading.MAX_WORKER_FAILURES + 8
 
 
-def test_a_bug_in_a_parser_is_not_blamed_on_the_file(frontend, upload, monkeypatch):
+@pytest.mark.parametrize("cause", ["ValueError", "the parser did not finish"])
+def test_a_bug_in_a_parser_is_not_blamed_on_the_file(frontend, upload, monkeypatch, cause):
     workers = frontend.front.state.ocr.workers
     run = workers.run
 
     async def fail_on_page_0(function, *arguments):
         if function.__name__ == "parse" and "Page 0" in arguments[1]:
-            return await run(int, "x")
+            return await (run(int, "x") if cause == "ValueError" else run(os._exit, 1))
         return await run(function, *arguments)
 
     monkeypatch.setattr(workers, "run", fail_on_page_0)
@@ -279,7 +281,7 @@ def test_a_bug_in_a_parser_is_not_blamed_on_the_file(frontend, upload, monkeypat
     assert (reply.status_code, reply.json()["error"]["code"]) == (500, "internal_error")
     (reason, markdown), other = outcomes(upload(document(2)))
     assert (reason, other) == ("error", ("stop", "Page 1"))
-    assert "internal error in Galley (ValueError)" in markdown
+    assert f"internal error in Galley ({cause})" in markdown
 
 
 def test_a_client_that_leaves_frees_all_its_work(frontend, upload, script, tmp_path, monkeypatch):
@@ -315,14 +317,14 @@ ONE = {"document_url": uri(document(1))}
         ({"document": {"document_url": uri(bytes(100_001))}}, 413, "document.document_url", "100,"),
         ({"model": "gpt-4o"}, 404, "model", "reader"),
         ({"pages": [1]}, 400, "pages", "from 0 to 0"),
-        ({"pages": "0-999999999"}, 400, "pages", "from 0 to 0"),
+        ({"pages": "1-999999999"}, 400, "pages", "from 0 to 0"),
         *(({"pages": p}, 400, "pages", "pages") for p in ([-1], [True], [], "2-1", "x", 1, {})),
         ({"image_mode": "huge"}, 400, "image_mode", "tiny, small, base, large, gundam"),
         ({"image_limit": -1}, 400, "image_limit", "0"),
         ({"include_blocks": "yes"}, 400, "include_blocks", "boolean"),
         ({"table_format": "csv"}, 400, "table_format", "'markdown' or 'html'"),
         ({"inclde_blocks": True}, 400, "inclde_blocks", "Did you mean `include_blocks`"),
-        ({"document_annotation_prompt": "x"}, 400, "document_annotation_prompt", "not supported"),
+        ({"document_annotation_prompt": "x"}, 400, "document_annotation_format", "needs a"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -331,6 +333,18 @@ def test_a_bad_request_is_refused_before_the_engine(frontend, script, fields, st
     error = reply.json()["error"]
     assert (reply.status_code, error["param"], script.asked) == (status, param, [])
     assert words in error["message"]
+
+
+@pytest.mark.parametrize("pages", [list(range(8)), "0-999999999", "0,1,5"])
+def test_pages_past_the_end_are_passed_over(sdk, pages):
+    assert [page.index for page in sdk(document(2), pages=pages).pages] == [0, 1]
+
+
+def test_mistrals_sdk_lists_the_model(frontend):
+    with Mistral(api_key=KEY, server_url=frontend.url) as client:
+        (card,) = client.models.list().data
+        assert client.models.retrieve(model_id="reader").id == card.id == "reader"
+    assert card.capabilities.ocr
 
 
 def test_a_long_document_can_be_read_in_parts(upload):

@@ -221,6 +221,7 @@ def _facts(launch: Launch, engine: Engine) -> EngineFacts:
         model.max_model_len,
         model.max_logprobs,
         sees_images=bool(media.get("image") or media.get("vision_chunk")),
+        max_images=media.get("image") or media.get("vision_chunk") or 0,
         has_thinking_budget=thinking is not None and thinking.enabled,
         template_words=frozenset(re.findall(r"\w+", template)),
         transfers=frozenset(name for name, config in connectors.items() if config is not None),

@@ -44,10 +44,20 @@ async def version(request: Request) -> Response:
 
 
 async def _cards(request: Request) -> list[Json]:
-    """With the fields of both OpenAI's SDK and Anthropic's."""
-    cards = await state_of(request).loaded().backend.models()
+    """With the fields of OpenAI's SDK, Anthropic's and Mistral's."""
+    gateway = state_of(request).loaded()
+    cards, facts = await gateway.backend.models(), gateway.backend.facts
+    # Each of the last two takes only its own word here.
+    kind = "model" if "anthropic-version" in request.headers else "base"
+    capabilities = {
+        "completion_chat": "generate" in facts.tasks,
+        "vision": facts.sees_images,
+        "ocr": gateway.recipe.ocr is not None,
+    }
     for card in cards:
         created = datetime.fromtimestamp(card["created"], UTC)
-        card |= {"type": "model", "display_name": card["id"], "created_at": created}
+        card |= {"type": kind, "display_name": card["id"], "created_at": created}
         card["max_input_tokens"] = card["max_tokens"] = card["max_model_len"]
+        if kind == "base":
+            card |= {"capabilities": capabilities, "max_context_length": card["max_model_len"]}
     return cards

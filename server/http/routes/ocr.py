@@ -18,7 +18,7 @@ from galley.server.guards.body import parse_json
 from galley.server.guards.fetch import too_large
 from galley.server.http.forms import is_form, read_form
 from galley.server.http.state import owner_of, state_of
-from galley.server.ocr import intake
+from galley.server.ocr import annotations, intake
 from galley.server.ocr.schema import OcrRequest, OcrResponse, Options
 
 router = APIRouter()
@@ -95,6 +95,8 @@ async def _from_form(
         if "pages" in given:  # Clients write a list as a repeated field, or as JSON.
             given["pages"] = ",".join(str(part).strip("[]") for part in form.getlist("pages"))
         fields.body = {name: value for name, value in given.items() if value}
+        for name in fields.body.keys() & {annotations.DOCUMENT, annotations.FIGURES}:
+            fields.body[name] = await _form_json(name, str(fields.body[name]), gateway)
         options = Options.read(fields, strict=False)
         gateway.ignored.report(fields)
         intake.settle(options, gateway, request.headers.get(_MODE_HEADER))
@@ -102,3 +104,10 @@ async def _from_form(
             raise too_large(limit, "file")
         await asyncio.to_thread(shutil.copyfileobj, upload.file, file)
         return options
+
+
+async def _form_json(name: str, text: str, gateway: Gateway) -> Any:
+    try:
+        return await parse_json(text.encode(errors="replace"), gateway.limits)
+    except ApiError as error:
+        raise invalid(f"{name} must hold a JSON object. {error.message}", param=name) from None

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from dataclasses import replace
 
 from galley.server.documents.geometry import Size
 from galley.server.ocr.parsers.blocks import Block
@@ -19,12 +20,20 @@ _TAIL = 128
 _MIN_REPEATS = 4
 
 
-def parse(output_format: str, output: str, size: Size, finished: bool = True) -> list[Block]:
-    """The blocks of a page of `size` pixels. Any text gives a result."""
+def parse(
+    output_format: str, output: str, size: Size, finished: bool = True, seen: Size | None = None
+) -> list[Block]:
+    """The blocks of a page of `size` pixels, which the model saw at `seen`. Any text gives some."""
     output = _UNPRINTABLE.sub("", output)
     if not finished:
         output = _CUT_TAG.sub("", without_loop(output))
-    blocks: list[Block] = importlib.import_module(PARSERS[output_format]).parse(output, size)
+    blocks: list[Block] = importlib.import_module(PARSERS[output_format]).parse(
+        output, seen or size
+    )
+    if seen and seen != size:
+        blocks = [
+            replace(block, box=block.box and block.box.resized(seen, size)) for block in blocks
+        ]
     figures = set()
     kept = []
     for block in blocks:
