@@ -110,11 +110,13 @@ def _holds(when: When, checkpoint: Checkpoint) -> bool:
     configs = (checkpoint.config, checkpoint.text_config)
     template = checkpoint.chat_template or ""
     ending = when.prompt_ends_with
+    name = checkpoint.short_name.lower()
     return (
-        all(any(c.get(key) == value for c in configs) for key, value in when.config.items())
+        (not when.named or any(fnmatch.fnmatch(name, pattern.lower()) for pattern in when.named))
+        and all(any(c.get(key) == value for c in configs) for key, value in when.config.items())
         and all(any(fnmatch.filter(c, pattern) for c in configs) for pattern in when.config_has)
         and all(text in template for text in when.template_has)
-        and all(name in templates.variables(template) for name in when.template_reads)
+        and all(word in templates.variables(template) for word in when.template_reads)
         and (ending is None or templates.sample_prompt(template).rstrip().endswith(ending))
         and all(fnmatch.filter(checkpoint.files.names(), pattern) for pattern in when.files)
         and all(checkpoint.token_id(text) is not None for text in when.tokens)

@@ -1,6 +1,8 @@
 """A checkpoint's config, templates and vocabulary. Needs no weights and no engine."""
 
 import json
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -64,6 +66,13 @@ class Checkpoint:
     def path(self, filename: str) -> Path | None:
         """One of the checkpoint's files, fetched if need be; None if it has no such file."""
         return self.files.path(filename)
+
+    @property
+    def short_name(self) -> str:
+        """The repository's or folder's own name, without its owner or the folders above it."""
+        path = os.path.abspath(self.name)
+        cached = re.search(r"/models--(?:[^/]*--)?([^/]+)/snapshots/[^/]+$", path)
+        return cached[1] if cached else os.path.basename(path)
 
     @property
     def architectures(self) -> tuple[str, ...]:

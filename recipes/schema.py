@@ -186,6 +186,7 @@ class When(Strict):
     template_has: Words = ()
     template_reads: Words = ()
     prompt_ends_with: Word | None = None
+    named: Words = ()  # For a fine-tune that has the files of its base model.
 
 
 class Variant(Strict):

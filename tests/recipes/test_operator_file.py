@@ -57,6 +57,13 @@ def test_the_keys_that_version_1_gained_keep_their_meaning(tmp_path):
     assert [each["chat_template_kwargs"] for each in sent] == [{"mode": "deep"}, {"mode": "brief"}]
 
 
+def test_the_keys_for_pictures_keep_their_meaning(tmp_path):
+    ocr = recipe(tmp_path, "generic", (FORMATS / "version-1-pictures.yaml").read_text()).ocr
+
+    assert (ocr.prompt, ocr.prompt_first, ocr.annotates) == ("", True, True)
+    assert (ocr.longest_side, ocr.min_side, ocr.max_pixels) == (1000, 500, 900_000)
+
+
 def test_every_key_is_in_a_kept_file_and_in_the_manual():
     names = {
         key for model in (schema.Header, schema.Variant, schema.Settings) for key in keys(model)

@@ -47,6 +47,13 @@ def test_images_come_first_and_a_bare_one_gets_the_task(ocr, parts, prompt):
     assert arrange(arranged, ocr) == arranged
 
 
+def test_a_model_may_take_its_task_first_or_take_none():
+    first = Ocr(prompt="Read.", format="markdown", prompt_first=True)
+    assert arrange([user(A)], first) == [user(text("Read."), A)]
+    assert arrange([user(A, text("x"))], first) == [user(text("x"), A)]
+    assert arrange([user(A, text(" "))], Ocr(prompt="", format="markdown")) == [user(A)]
+
+
 @pytest.mark.parametrize(
     "image",
     [{"type": "input_image", "image_url": "data:,"}, {"image_url": "data:,"}, A | {"uuid": None}],

@@ -10,7 +10,7 @@ Message = dict[str, Any]
 
 
 def arrange(messages: list[Message], ocr: Ocr) -> list[Message]:
-    """In each user turn, images first, then its text or the recipe's prompt. Returns a copy."""
+    """Each user turn as its images and one text, by default the recipe's. Returns a copy."""
     images = sum(_is_image(part) for message in messages for part in _parts(message))
     if images > ocr.max_images:
         raise invalid(
@@ -25,11 +25,12 @@ def arrange(messages: list[Message], ocr: Ocr) -> list[Message]:
         run = list(group)
         # Some clients send the image and its instruction as two messages.
         for turn in [run] if from_user else [[message] for message in run]:
-            arranged += _turn(turn, task if from_user else "", ocr.placeholder or "")
+            arranged += _turn(turn, task if from_user else "", ocr)
     return arranged
 
 
-def _turn(messages: list[Message], task: str, placeholder: str) -> list[Message]:
+def _turn(messages: list[Message], task: str, ocr: Ocr) -> list[Message]:
+    placeholder = ocr.placeholder or ""
     images, texts, others = [], [], []
     for part in (part for message in messages for part in _parts(message)):
         if _is_image(part):
@@ -51,7 +52,9 @@ def _turn(messages: list[Message], task: str, placeholder: str) -> list[Message]
     if not text.replace(tag, "").strip():
         text, written = task, 0
     text = placeholder * (len(images) - written) + text
-    return [messages[0] | {"content": [*images, {"type": "text", "text": text}, *others]}]
+    words = [{"type": "text", "text": text}] if text else []
+    ordered = [*words, *images] if ocr.prompt_first else [*images, *words]
+    return [messages[0] | {"content": [*ordered, *others]}]
 
 
 def _parts(message: Message) -> list[Any]:
