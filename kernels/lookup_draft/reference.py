@@ -1,6 +1,7 @@
 """The look-up drafter in numpy: the kernel's specification, and what a CPU runs."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -24,6 +25,21 @@ class Draft(NamedTuple):
     tokens: list[int]
     chances: list[int]
     origins: list[int]
+
+
+class Votes(NamedTuple):
+    """One source's voters."""
+
+    tokens: Ints
+    points: Ints
+    entries: list[Ints]  # The four that add up to the points.
+
+
+class Guess(NamedTuple):
+    token: int
+    share: int  # Of the votes, out of CERTAIN.
+    origin: int
+    votes: list[Votes]
 
 
 class Window:
@@ -71,15 +87,13 @@ def draft_one(tokens: Ints, reference: Ints, state: Ints, k: int, floor: int = 0
     if not 0 <= k <= op.MAX_DRAFT:
         raise ValueError(f"expected a draft of at most {op.MAX_DRAFT} tokens, got {k}")
     found, chance = Draft([], [], []), op.CERTAIN
-    for _, (token, share, origin) in zip(
-        range(k), _guesses(tokens, reference, state), strict=False
-    ):
-        chance = chance * share // op.CERTAIN
+    for guess in islice(guesses(tokens, reference, state), k):
+        chance = chance * guess.share // op.CERTAIN
         if chance < floor:
             break
-        found.tokens.append(token)
+        found.tokens.append(guess.token)
         found.chances.append(chance)
-        found.origins.append(origin)
+        found.origins.append(guess.origin)
     return found
 
 
@@ -104,8 +118,8 @@ def draft(
             tensor.numpy()[row, : len(values)] = values
 
 
-def _guesses(tokens: Ints, reference: Ints, state: Ints) -> Iterator[tuple[int, int, int]]:
-    """Each next token, its share of the votes and its origin, given the guesses before it."""
+def guesses(tokens: Ints, reference: Ints, state: Ints) -> Iterator[Guess]:
+    """Each next token, given the guesses before it."""
     time = len(tokens)
     row = min(max(time - int(state[op.LAST_TIME]) - 1, 0), int(state[op.LAST_ROW]))
     marks = state[row * op.MARKS :][: op.MARKS].tolist()
@@ -121,7 +135,8 @@ def _guesses(tokens: Ints, reference: Ints, state: Ints) -> Iterator[tuple[int, 
         votes = [_vote(window, source, marks, time + row) for source, window in enumerate(windows)]
         state[row * op.MARKS :][: op.MARKS] = marks
         state[op.LAST_ROW] = row
-        wanted, points = (np.concatenate(each) for each in zip(*votes, strict=True))
+        wanted = np.concatenate([each.tokens for each in votes])
+        points = np.concatenate([each.points for each in votes])
         if not len(wanted):
             return
         # Only two tokens are counted: the best place's, and that of the best that differs.
@@ -137,13 +152,13 @@ def _guesses(tokens: Ints, reference: Ints, state: Ints) -> Iterator[tuple[int, 
                 best, mass = rival, against
         token = int(wanted[best])
         share = mass * op.CERTAIN // (total + int(_VOTES.take(top, mode="clip")))
-        yield token, share, op.REFERENCE if best < len(votes[0][0]) else op.OWN
+        yield Guess(token, share, op.REFERENCE if best < len(votes[0].tokens) else op.OWN, votes)
         for source, window in enumerate(windows):
             window.move(token, append=source == 1)
 
 
-def _vote(window: Window, source: int, marks: list[int], time: int) -> tuple[Ints, Ints]:
-    """The token and the score of each voter. Moves the source's marks to the best one."""
+def _vote(window: Window, source: int, marks: list[int], time: int) -> Votes:
+    """Also moves the source's marks to its best voter."""
     cursor = (op.CURSOR, op.OWN_CURSOR)[source]
     anchor = time if source else marks[op.ANCHOR]
     places, wanted, entries = window.voters(marks[cursor], time - marks[cursor + 1], anchor)
@@ -155,7 +170,7 @@ def _vote(window: Window, source: int, marks: list[int], time: int) -> tuple[Int
             marks[cursor : cursor + 2] = int(places[best]), time
             if agreement == scores.LONG_MATCH and not source:
                 marks[op.ANCHOR : op.ANCHOR + 2] = int(places[best]), time
-    return wanted, points
+    return Votes(wanted, points, entries)
 
 
 def _first_place(length: int, marks: list[int], time: int, calls: int) -> int:

@@ -1,0 +1,1 @@
+"""How many tokens a step the look-up drafter wins on real pages."""
