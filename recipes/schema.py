@@ -118,7 +118,17 @@ class Repetition(Strict):
 class Ocr(Strict):
     prompt: str
     prompt_first: bool = False
-    format: Literal["grounding", "det", "doctags", "markdown"]
+    format: Literal[
+        "grounding",
+        "det",
+        "doctags",
+        "markdown",
+        "olmocr",
+        "lighton",
+        "dots",
+        "chandra",
+        "chandra-2",
+    ]
     placeholder: Word | None = None
     dpi: int = Field(144, ge=36, le=600)
     longest_side: Side | None = None

@@ -5,6 +5,59 @@ sources:
   other: github.com/QwenLM/Qwen3-VL
 
 variants:
+  - name: chandra
+    when: {named: [chandra, chandra-ocr*, chandra-fp8*]}
+    engine: {max_model_len: 32768}
+    defaults: null
+    required: {temperature: 0, top_p: 0.1, max_tokens: 12384}
+    repetition: {min_pattern_size: 64, max_pattern_size: 256, min_count: 8}
+    ocr:
+      format: chandra
+      dpi: 192
+      min_side: 1536
+      max_pixels: 6291456
+      retry:
+        temperature: 0.3
+        top_p: 0.95
+        seed: 0
+        # Allows more repeats, for a page that really has them, such as a blank ledger.
+        repetition_detection: {min_pattern_size: 64, max_pattern_size: 256, min_count: 24}
+      prompt: |-
+        OCR this image to HTML, arranged as layout blocks.  Each layout block should be a div with the data-bbox attribute representing the bounding box of the block in [x0, y0, x1, y1] format.  Bboxes are normalized 0-1024. The data-label attribute is the label for the block.
+
+        Use the following labels:
+        - Caption
+        - Footnote
+        - Equation-Block
+        - List-Group
+        - Page-Header
+        - Page-Footer
+        - Image
+        - Section-Header
+        - Table
+        - Text
+        - Complex-Block
+        - Code-Block
+        - Form
+        - Table-Of-Contents
+        - Figure
+
+        Only use these tags ['math', 'br', 'i', 'b', 'u', 'del', 'sup', 'sub', 'table', 'tr', 'td', 'p', 'th', 'div', 'pre', 'h1', 'h2', 'h3', 'h4', 'h5', 'ul', 'ol', 'li', 'input', 'a', 'span', 'img', 'hr', 'tbody', 'small', 'caption', 'strong', 'thead', 'big', 'code'], and these attributes ['class', 'colspan', 'rowspan', 'display', 'checked', 'type', 'border', 'value', 'style', 'href', 'alt', 'align'].
+
+        Guidelines:
+        * Inline math: Surround math with <math>...</math> tags. Math expressions should be rendered in KaTeX-compatible LaTeX. Use display for block math.
+        * Tables: Use colspan and rowspan attributes to match table structure.
+        * Formatting: Maintain consistent formatting with the image, including spacing, indentation, subscripts/superscripts, and special characters.
+        * Images: Include a description of any images in the alt attribute of an <img> tag. Do not fill out the src property.
+        * Forms: Mark checkboxes and radio buttons properly.
+        * Text: join lines together properly into paragraphs using <p>...</p> tags.  Use <br> tags for line breaks within paragraphs, but only when absolutely necessary to maintain meaning.
+        * Use the simplest possible HTML structure that accurately represents the content of the block.
+        * Make sure the text is accurate and easy for a human to read and interpret.  Reading order should be correct and natural.
+    sources:
+      repetition: Galley's choice, not tuned on real pages
+      ocr.prompt: github.com/datalab-to/chandra 0.1, OCR_LAYOUT_PROMPT in chandra/prompts.py
+      other: github.com/datalab-to/chandra 0.1
+
   - name: qwen3-vl-thinking
     when: {prompt_ends_with: <think>}
     defaults: {temperature: 0.6, top_p: 0.95}

@@ -28,7 +28,8 @@ def recipe(folder, family, own=None, *, generation=None, **flags):
     """The recipe in force for a family, under an operator's file with the text `own`."""
     described = FAMILIES[family]
     files = described.get("files", {}) | {"generation_config.json": generation or {}}
-    checkpoint = write(folder / "model", **described | {"files": files})
+    model = folder / NAMED.get(family, "model")
+    checkpoint = write(model, **described | {"files": files})
     if own is None:
         return resolve(checkpoint, **flags)
     (folder / "own.yaml").write_bytes(own.encode() if isinstance(own, str) else own)
@@ -67,6 +68,8 @@ _MINISTRAL = {"text_config": {"model_type": "ministral3"}}
 _NATIVE = {"params.json": {}, "consolidated-00001.safetensors": ""}
 _CELLS = ("<td>", "</td>")
 
+# Fine-tunes that only their names tell from their base models.
+NAMED = {"olmocr-2": "olmOCR-2-7B-1025-FP8", "chandra": "chandra", "chandra-2": "chandra-ocr-2"}
 FAMILIES = {
     "generic": _family("UnheardOfForCausalLM"),
     "deepseek-ocr": _family("DeepseekOCRForCausalLM", base=None, tokens=_CELLS),
@@ -120,6 +123,13 @@ FAMILIES = {
     "glm-5.3-flash-text": _family(_FLASH_TEXT),
     "glm-5.3-flash-text-chat": _family(_FLASH_TEXT, "<arg_key>Reasoning Effort:"),
     "glm-ocr": _family("GlmOcrForConditionalGeneration"),
+    "lightonocr": _family("LightOnOCRForConditionalGeneration"),
+    "dots-ocr": _family("DotsOCRForCausalLM"),
+    "paddleocr-vl": _family("PaddleOCRVLForConditionalGeneration"),
+    "qwen2.5-vl": _family("Qwen2_5_VLForConditionalGeneration"),
+    "olmocr-2": _family("Qwen2_5_VLForConditionalGeneration"),
+    "chandra": _family("Qwen3VLForConditionalGeneration"),
+    "chandra-2": _family(_QWEN35, "<function=<think>\n\n</think>\n\n"),
     "gpt-oss": _family("GptOssForCausalLM"),
     "idefics3": _family(_IDEFICS),
     "smolvlm": _family(_IDEFICS, "<end_of_utterance>"),

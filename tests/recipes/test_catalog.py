@@ -1,6 +1,7 @@
 """Which built-in recipe a checkpoint gets, and what is in it."""
 
 import ast
+import hashlib
 import importlib.util
 from collections import Counter
 from pathlib import Path
@@ -14,6 +15,7 @@ R1 = {"temperature": 0.6, "top_p": 0.95}
 GLM = {"temperature": 1.0, "top_p": 0.95}
 QWEN = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "min_p": 0}
 OCR = {"temperature": 0, "max_tokens": 8192, "skip_special_tokens": False}
+CHANDRA = {"temperature": 0, "top_p": 0.1, "max_tokens": 12384}
 # As their makers publish them: tool parser, reasoning parser, draft tokens, default sampling.
 # A parser that is left to detection is None.
 PUBLISHED = {
@@ -21,6 +23,11 @@ PUBLISHED = {
     "deepseek-ocr-2": (None, None, None, OCR),
     "unlimited-ocr": (None, None, None, OCR),
     "granite-docling": (None, None, None, OCR),
+    "lightonocr": (None, None, None, {"temperature": 0.2, "top_p": 0.9}),
+    "olmocr-2": (None, None, None, {"temperature": 0.1, "max_tokens": 8000}),
+    "dots-ocr": (None, None, None, {"temperature": 0.1, "top_p": 1, "max_tokens": 16384}),
+    "chandra": (None, None, None, CHANDRA),
+    "chandra-2": (None, None, None, CHANDRA),
     "deepseek-v3-chat": ("deepseek_v3", None, 3, {"temperature": 0.3}),
     "deepseek-r1": ("deepseek_v3", "deepseek_r1", 3, R1),
     "deepseek-v3.1": ("deepseek_v31", "deepseek_v3", 3, {}),
@@ -168,5 +175,30 @@ def test_a_damaged_checkpoint_is_named(tmp_path, name, text, message):
 def test_every_ocr_model_has_a_second_try(recipes):
     retries = {name: found.ocr.retry for name, found in recipes.items() if found.ocr}
 
-    assert len(retries) == 5
+    assert len(retries) == 11
     assert all(retries.values())
+
+
+def test_a_trained_prompt_is_its_makers_to_the_byte(recipes):
+    published = {
+        "chandra": "3cdbeed4e2b12e40",
+        "chandra-2": "025935f3e1de1acd",
+        "dots-ocr": "16ff71ac5d218f35",
+        "olmocr-2": "c12f21aca8c6c559",
+    }
+    for name, digest in published.items():
+        assert hashlib.sha256(recipes[name].ocr.prompt.encode()).hexdigest().startswith(digest)
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [
+        ("models/Chandra", "chandra"),
+        ("hub/models--datalab-to--chandra/snapshots/0abc", "chandra"),
+        ("home/chandra/model", "qwen3-vl"),
+        ("hub/models--chandra--tuned/snapshots/0abc", "qwen3-vl"),
+        ("chandra-chat", "qwen3-vl"),
+    ],
+)
+def test_a_fine_tune_is_known_by_its_own_name_alone(tmp_path, folder, name):
+    assert resolve(write(tmp_path / folder, **FAMILIES["chandra"])).name == name

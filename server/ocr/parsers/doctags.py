@@ -16,6 +16,7 @@ from galley.server.documents.geometry import Box, Size
 from galley.server.ocr.parsers import tables
 from galley.server.ocr.parsers.blocks import Block, Kind
 from galley.server.ocr.parsers.escaping import fenced, formula, literal
+from galley.server.ocr.parsers.lists import List
 
 SCALE = 500
 
@@ -52,13 +53,7 @@ _CUT_TAG = re.compile(r"</?(?:loc|key|value|link)_[0-9]*\Z")
 _CONTROL = re.compile(r"<\|end_of_text\|>|<end_of_utterance>")
 _PICTURE_CLASS = re.compile(r"<[a-z_]+>")
 _LANGUAGE = re.compile(r"\s*<_([^<>]{1,30})_>")
-# The model often copies the page's own bullet or number into an item. A dash may be a minus.
-_BULLET = re.compile(r"\A(?:[·•◦▪‣]\s*|\*\s+|[-–]\s++(?![\d.$€£]))")
-_NUMBER = re.compile(r"[0-9]{1,3}[.)] ")
-# Such as `4.2`, `(a)` or `iv.`, for which Markdown has no list.
-_LABEL = re.compile(r"(?:\d+(?:\.\d+)+\.?|[(\[]?(?:\d+|[a-z]|[ivx]+)[.)\]])\s", re.IGNORECASE)
 _BOXES = {"checkbox_selected": "- [x] ", "checkbox_unselected": "- [ ] "}
-MAX_LIST_DEPTH = 8
 # Noncharacters stand in for the page's own angle brackets while docling-core reads the tags.
 _HIDE = str.maketrans({"<": "\ufdd0", ">": "\ufdd1"})
 _SHOW = str.maketrans({"\ufdd0": "<", "\ufdd1": ">"})
@@ -70,39 +65,26 @@ class _Element:
     corners: list[int] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     cells: list[tuple[str, list[str]]] = field(default_factory=list)
-    parent: "_List | None" = None
-
-
-@dataclass
-class _List:
-    ordered: bool
-    parent: "_List | None" = None
-    items: int = 0
-    # Where the text of its last item begins, and with it a list inside that item.
-    margin: int = 0
-
-    def item(self, text: str) -> str:
-        self.items += 1
-        text = _BULLET.sub("", text)
-        if own := _NUMBER.match(text):
-            marker, text = own[0], text[own.end() :]
-        else:
-            marker = f"{self.items}. " if self.ordered and not _LABEL.match(text) else "- "
-        marker = " " * (self.parent.margin if self.parent else 0) + marker
-        self.margin = len(marker)
-        return marker + literal(text)
+    parent: List | None = None
 
 
 def parse(output: str, size: Size) -> list[Block]:
     output = _CUT_TAG.sub("", _CONTROL.sub("", output))
-    return [block for element in _elements(output) for block in _blocks(element, size)]
+    blocks: list[Block] = []
+    last = None
+    for element in _elements(output):
+        if last and not element.parent:
+            last.interrupt()
+        last = element.parent
+        blocks += _blocks(element, size)
+    return blocks
 
 
 def _elements(output: str) -> list[_Element]:
     """Flat and in reading order: a caption inside a table or picture follows it."""
     elements: list[_Element] = []
     stack: list[_Element] = []
-    lists: list[_List] = []
+    lists: list[List] = []
 
     def start(name: str) -> _Element:
         # Only captions and notes nest; anything else means that a closing tag is missing.
@@ -123,7 +105,7 @@ def _elements(output: str) -> list[_Element]:
         elif name in _KINDS:
             element = start(name)
             if name == "list_item":
-                element.parent = lists[-1] if lists else _List(ordered=False)
+                element.parent = lists[-1] if lists else List(ordered=False)
         elif name in _CELLS.split("|"):
             takes_cells = stack and _KINDS[stack[0].name] in ("table", "image")
             del stack[1:]
@@ -133,8 +115,7 @@ def _elements(output: str) -> list[_Element]:
             if name.endswith("_list") and closing:
                 del lists[-1:]
             elif name.endswith("_list"):
-                parent = lists[:MAX_LIST_DEPTH][-1] if lists else None
-                lists.append(_List(name == "ordered_list", parent))
+                lists.append(List.inside(lists, ordered=name == "ordered_list"))
         if stack or text.strip():
             element = stack[-1] if stack else start("text")
             (element.cells[-1][1] if element.cells else element.texts).append(text)
@@ -158,7 +139,7 @@ def _blocks(element: _Element, size: Size) -> Iterator[Block]:
         yield Block("text" if kind in ("table", "image") else kind, box, content)
     if any(rows := _rows(element.cells)):
         spans = any(cell.rows * cell.columns > 1 for row in rows for cell in row)
-        yield tables.block(rows, box, "html" if spans else "markdown", _cell)
+        yield tables.block(rows, box, "html" if spans else "markdown", tables.plain)
     elif kind == "table" and box and not text.strip():
         yield Block("table", box)
 
@@ -175,10 +156,6 @@ def _markdown(element: _Element, text: str) -> str:
         level = 1 if name == "title" else min(int(name[-1]) + 1, 6)
         return f"{'#' * level} {literal(text, 'heading')}"
     return formula(text) if name == "formula" else literal(text)
-
-
-def _cell(text: str) -> str:
-    return literal(text, "inline")
 
 
 def _rows(cells: list[tuple[str, list[str]]]) -> tables.Rows:

@@ -6,6 +6,7 @@ mdformat writes it from tokens, so only the markup that we accept is left as mar
 import html
 import re
 from collections.abc import Callable
+from html.entities import html5
 from types import SimpleNamespace
 from typing import Literal
 
@@ -16,18 +17,20 @@ from mdformat.renderer import MDRenderer, RenderContext, RenderTreeNode
 # Math and styling tags pass around the library, which would escape them.
 # Dollars follow Pandoc's rule, so that two prices are not a formula.
 _VERBATIM = r"""
-    (?P<tag> </?(?:br\ ?/?|su[bp]|[biu]|code)> )
+    (?P<tag> </?(?:br\ ?/?|su[bp]|[biu]|code|del|em|strong)> )
   | (?P<math> \$\$ {0}+? \$\$ | \\\[ {0}+? \\\] | \\\( {0}+? \\\)
             | \$(?!\s) {0}+? (?<!\s)\$(?!\d) )
 """.format(r"(?:[^\\$`\n] | \\[^()\[\]] | \n(?!\s*\n))")
 _IN_TEXT = re.compile(_VERBATIM, re.VERBOSE)
 # An escape, a code span and a link's target hold no math.
 _IN_MARKDOWN = re.compile(_VERBATIM + r"| \\. | `[^`\n]+` | \]\([^\s()]*\)", re.VERBOSE)
-# Noncharacters, which `formats.parse` removes from the model's output.
+# Noncharacters, which `printable` removes from the model's output.
 _PLACEHOLDER = re.compile("\ufdd0([0-9]+)\ufdd1")
 # Where a viewer that knows no math could see a tag, a link or a fence begin.
 _LIVE = re.compile(r"<(?=[A-Za-z/!?])|!(?=\[)|\](?=[(:])|`(?=``)|~(?=~~)")
 _SAFE_LINK = re.compile(r"https?://|mailto:|#", re.IGNORECASE)
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufdd0\ufdd1]")
+_ENTITY = re.compile(r"&(?:#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,31});")
 _ENTITIES = {"<": "&lt;", "\\<": "&lt;", "\\&": "&amp;"}
 
 
@@ -38,6 +41,21 @@ class _Reader(MarkdownIt):
 
 _READER = _Reader("commonmark", {"html": False, "maxNesting": 1000}).enable("strikethrough")
 _READER.disable(["autolink", "code", "fence", "image", "reference"])
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub("", text)
+
+
+def decoded(source: str) -> str:
+    """HTML's text. `html.unescape` alone would find an entity in `?a=1&copy=2`."""
+
+    def character(entity: re.Match[str]) -> str:
+        return (
+            html.unescape(entity[0]) if entity[0][1] == "#" else html5.get(entity[0][1:], entity[0])
+        )
+
+    return printable(_ENTITY.sub(character, source))
 
 
 def literal(text: str, place: Literal["paragraph", "heading", "inline"] = "paragraph") -> str:
@@ -66,6 +84,15 @@ def in_html(text: str) -> str:
     return _around_verbatim(_IN_TEXT, text, _entities)
 
 
+def markdown_in_html(markdown: str) -> str:
+    """The same, for a cell that a model wrote in Markdown."""
+
+    def write(text: str) -> str:
+        return str(_READER.renderInline(text)).replace("](", "]&#40;")
+
+    return _around_verbatim(_IN_MARKDOWN, markdown, write)
+
+
 def formula(latex: str) -> str:
     return f"$${_inert(' '.join(latex.split()))}$$"
 
@@ -80,9 +107,10 @@ def fenced(code: str, language: str = "") -> str:
 
 def _around_verbatim(pattern: re.Pattern[str], text: str, write: Callable[[str], str]) -> str:
     kept: list[str] = []
+    lone = _lone_tags(pattern, text)
 
     def keep(match: re.Match[str]) -> str:
-        if match.lastgroup is None:
+        if match.lastgroup is None or match.start() in lone:
             return match[0]
         kept.append(match["tag"] or _inert(match["math"]))
         return f"\ufdd0{len(kept) - 1}\ufdd1"
@@ -91,6 +119,22 @@ def _around_verbatim(pattern: re.Pattern[str], text: str, write: Callable[[str],
     written = _PLACEHOLDER.sub(lambda match: kept[int(match[1])], written)
     # Alone on its line, a tag would begin a block of HTML, in which escapes show as typed.
     return re.sub(r"(?m)^([\d\s>*+.)-]*</?[a-z]+ ?/?>)[ \t]*\n[ \t>]*(?=\S)", r"\1 ", written)
+
+
+def _lone_tags(pattern: re.Pattern[str], text: str) -> set[int]:
+    """Where a tag has no partner. It is then the page's own text, as in `vector<i>`."""
+    lone = set()
+    opened: dict[str, list[int]] = {}
+    for match in pattern.finditer(text):
+        if (tag := match["tag"]) and not tag.startswith("<br"):
+            starts = opened.setdefault(tag.strip("</>"), [])
+            if tag[1] != "/":
+                starts.append(match.start())
+            elif starts:
+                starts.pop()
+            else:
+                lone.add(match.start())
+    return lone.union(*opened.values())
 
 
 def _inert(latex: str) -> str:

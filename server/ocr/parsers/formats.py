@@ -1,20 +1,25 @@
 """From a recipe's `ocr.format` to the parser for it."""
 
-import importlib
+import pkgutil
 import re
 from dataclasses import replace
 
 from galley.server.documents.geometry import Size
 from galley.server.ocr.parsers.blocks import Block
+from galley.server.ocr.parsers.escaping import printable
 
 # Imported on demand, since docling-core takes seconds to import and only one format needs it.
 PARSERS = {
-    "grounding": "galley.server.ocr.parsers.grounding",
-    "det": "galley.server.ocr.parsers.grounding",
-    "doctags": "galley.server.ocr.parsers.doctags",
-    "markdown": "galley.server.ocr.parsers.markdown",
+    "grounding": "grounding:parse",
+    "det": "grounding:parse",
+    "doctags": "doctags:parse",
+    "markdown": "markdown:parse",
+    "olmocr": "figures:olmocr",
+    "lighton": "figures:lighton",
+    "dots": "dots:parse",
+    "chandra": "chandra:parse",
+    "chandra-2": "chandra:parse_2",
 }
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufdd0\ufdd1]")
 _CUT_TAG = re.compile(r"(?:<table>\s*+)?(?:</?[a-z_0-9]*+|<t[dh] [^<>]*+)?\Z")
 _TAIL = 128
 _MIN_REPEATS = 4
@@ -24,12 +29,11 @@ def parse(
     output_format: str, output: str, size: Size, finished: bool = True, seen: Size | None = None
 ) -> list[Block]:
     """The blocks of a page of `size` pixels, which the model saw at `seen`. Any text gives some."""
-    output = _UNPRINTABLE.sub("", output)
+    output = printable(output)
     if not finished:
         output = _CUT_TAG.sub("", without_loop(output))
-    blocks: list[Block] = importlib.import_module(PARSERS[output_format]).parse(
-        output, seen or size
-    )
+    parser = pkgutil.resolve_name(f"{__package__}.{PARSERS[output_format]}")
+    blocks: list[Block] = parser(output, seen or size)
     if seen and seen != size:
         blocks = [
             replace(block, box=block.box and block.box.resized(seen, size)) for block in blocks

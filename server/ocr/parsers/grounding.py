@@ -6,7 +6,6 @@ det         <|det|>LABEL [x1, y1, x2, y2]<|/det|>content
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -22,11 +21,9 @@ _CONTROL = re.compile(r"<｜end▁of▁sentence｜>|<\|grounding\|>")
 _LABEL = re.compile(r"[a-z_]{0,40}")
 # What is left of a `det` that was never closed; the rest of it is text.
 _BROKEN_DET = re.compile(r"\s*+[a-z_]*+\s*+(?:\Z|\[[\d\s,.\[\]-]*\]|\[[\d\s,.\[\]-]*)")
-_EMPTY_TABLE = re.compile(r"</?(?:table|tr)>|\s")
 _MAX_BOX_TEXT = 4096
 _KINDS: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}
 _KINDS |= {"sub_title": "title", "formula": "equation", "figure": "image"}
-_HEADINGS = {"title": "# ", "sub_title": "## "}
 
 
 @dataclass
@@ -88,19 +85,12 @@ def _boxes(text: str, size: Size) -> list[Box]:
     return list(dict.fromkeys(box for box in boxes if box))
 
 
-def _blocks(region: _Region) -> Iterator[Block]:
+def _blocks(region: _Region) -> list[Block]:
     label, text = region.label, "".join(region.parts).strip()
     if not _LABEL.fullmatch(label):
         # Not a block type: prompts that locate text make the model put that text here.
         label, text = "text", f"{label}\n{text}"
     kind = _KINDS.get(label, "caption" if label.endswith("_caption") else "text")
-    if kind == "image":
-        yield from (Block("image", box) for box in region.boxes)
-    if kind == "table" and region.boxes and not _EMPTY_TABLE.sub("", text):
-        yield Block("table", Box.around(region.boxes))
-        return
-    if kind in ("image", "table"):
-        kind = "text"  # For any text beside the figure or the table.
-    if text and label in _HEADINGS and not text.startswith("#"):
-        text = _HEADINGS[label] + text
-    yield from markdown.split(text, kind if label else None, Box.around(region.boxes))
+    if not label:
+        return markdown.split(text, None, Box.around(region.boxes))
+    return markdown.region(text, kind, region.boxes, 1 if label == "title" else 2)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from galley.server.documents.geometry import Box
 from galley.server.ocr.parsers.blocks import Block
-from galley.server.ocr.parsers.escaping import in_html
+from galley.server.ocr.parsers.escaping import decoded, in_html, literal
 
 _TAG = re.compile(
     r"<(/?)(table|thead|tbody|tfoot|colgroup|col|caption|tr|td|th)(\s[^<>]*)?/?>", re.IGNORECASE
@@ -40,12 +40,12 @@ def from_html(html: str) -> Rows:
         name = name.lower()
         if name in ("td", "th") and not closing:
             down, across = (_span(attributes or "", key) for key in ("rowspan", "colspan"))
-            rows[-1].append(Cell(text, down, across, name == "th"))
+            rows[-1].append(Cell(decoded(text), down, across, name == "th"))
             continue
         if name == "tr" and (rows[-1] or closing):  # A row wholly covered by spans counts too.
             rows.append([])
         if text.strip():
-            rows[-1].append(Cell(text))
+            rows[-1].append(Cell(decoded(text)))
     while rows and not rows[-1]:
         rows.pop()
     return rows
@@ -63,13 +63,22 @@ def from_pipes(lines: list[str]) -> Rows:
 
 
 def block(
-    rows: Rows, box: Box | None, inline: Literal["html", "markdown"], write: Callable[[str], str]
+    rows: Rows,
+    box: Box | None,
+    inline: Literal["html", "markdown"],
+    write: Callable[[str], str],
+    write_html: Callable[[str], str] = in_html,
 ) -> Block:
-    """`write` turns a cell's text into Markdown."""
+    """`write` turns a cell's text into Markdown, and `write_html` into HTML."""
     if sum(cell.rows * cell.columns - 1 for row in rows for cell in row) > _MAX_SPANNED_CELLS:
         rows = [[Cell(cell.text, header=cell.header) for cell in row] for row in rows]
-    html, markdown = _html(rows), _markdown(rows, write)
+    html, markdown = _html(rows, write_html), _markdown(rows, write)
     return Block("table", box, html if inline == "html" else markdown, html, markdown)
+
+
+def plain(text: str) -> str:
+    """For `block`, where the cells hold plain text."""
+    return literal(text, "inline")
 
 
 def _span(attributes: str, key: str) -> int:
@@ -81,12 +90,12 @@ def _text(cell: Cell) -> str:
     return " ".join(cell.text.split())
 
 
-def _html(rows: Rows) -> str:
+def _html(rows: Rows, write: Callable[[str], str]) -> str:
     def to_html(cell: Cell) -> str:
         tag = "th" if cell.header else "td"
         spans = {"rowspan": cell.rows, "colspan": cell.columns}
         attributes = "".join(f' {key}="{span}"' for key, span in spans.items() if span > 1)
-        return f"<{tag}{attributes}>{in_html(_text(cell))}</{tag}>"
+        return f"<{tag}{attributes}>{write(_text(cell))}</{tag}>"
 
     body = "".join(f"<tr>{''.join(map(to_html, row))}</tr>" for row in rows)
     return f"<table>{body}</table>"

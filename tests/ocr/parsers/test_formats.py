@@ -304,3 +304,41 @@ def test_what_could_run_or_be_fetched_becomes_text(markdown, safe):
 def test_markdown_of_any_depth_keeps_its_words(output):
     ((_, content),) = read("markdown", output)
     assert "word" in content
+
+
+@pytest.mark.parametrize(
+    ("output", "markdown"),
+    [
+        ("# of units", r"\# of units"),
+        ("- 5 degrees", r"\- 5 degrees"),
+        ("- 5 pears\n\n- 6 plums", "- 5 pears\n\n- 6 plums"),
+        ("1. a\n\n   - b\n\n     - c\n\nText", "1. a\n\n   - b\n\n     - c\n\nText"),
+        ("A vector<i> and <b>this</b>", "A vector&lt;i> and <b>this</b>"),
+        ("Price $5: vector<int> <https://x.org>", "Price $5: vector&lt;int> &lt;https://x.org>"),
+    ],
+)
+def test_a_models_markdown_reads_as_the_page_does(output, markdown):
+    assert "\n\n".join(content for _, content in read("markdown", output)) == markdown
+
+
+def test_a_title_may_begin_with_a_number_sign():
+    assert read("grounding", region("sub_title", "# of units")) == [("title", "## # of units")]
+
+
+def test_a_cell_reads_the_same_in_both_forms():
+    (table,) = parse("markdown", "<table>Title<tr><td>R&amp;D 2*3*4</td></tr></table>", SIZE)
+    assert table.html == "<table><tr><td>Title</td></tr><tr><td>R&amp;D 2*3*4</td></tr></table>"
+    assert table.markdown == "| Title |\n| --- |\n| R&D 2\\*3\\*4 |"
+    (table,) = parse("markdown", "| **a** \\_ $x_1$ |\n|-|", SIZE)
+    assert table.html == "<table><tr><th><strong>a</strong> _ $x_1$</th></tr></table>"
+
+
+def test_an_item_after_another_block_is_not_indented_into_code():
+    inner = f"<unordered_list>{element('text', 'b')}{element('list_item', 'c')}"
+    output = f"<ordered_list>{element('list_item', '10. a')}{inner}"
+    assert [content for _, content in read("doctags", output)] == ["10. a", "b", "- c"]
+
+
+def test_boxes_are_scaled_back_from_the_size_that_the_model_saw():
+    output = '[{"bbox": [28, 56, 140, 280], "category": "Picture"}]'
+    assert parse("dots", output, (560, 1120), seen=(280, 560))[0].box == (56, 112, 280, 560)
