@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from galley.recipes import RequestError, apply
@@ -11,6 +12,7 @@ from galley.server.apis import CHAT
 from galley.server.apis.base import Api
 from galley.server.core import admission
 from galley.server.core.errors import IMAGE_CACHE_MISS, ApiError, invalid
+from galley.server.core.peers import Peers
 from galley.server.core.request import ApiRequest
 from galley.server.core.types import Events, Json
 from galley.server.documents.attachments import Attachments
@@ -46,6 +48,8 @@ class Gateway:
         self._responses = StoredResponses(store, self.limits)
         self.recipe = backend.launch.recipe
         self.model_names = backend.model_names
+        own = backend.launch.settings
+        self.peers = Peers(Path(str(own.uds))) if own.behind_front else None
         processors = backend.launch.args.logits_processors or ()
         self._other_processors = any(name != PROCESSOR for name in processors)
 

@@ -1,4 +1,4 @@
-"""`galley serve [MODEL] [FLAGS]`."""
+"""`galley serve [MODEL ...] [FLAGS]`."""
 
 import argparse
 import importlib.util
@@ -21,6 +21,7 @@ from galley.server.core.settings import DEFAULT_MODEL, Settings
 from galley.server.guards.settings import GuardSettings, is_loopback
 from galley.server.http.port import Port
 from galley.server.runtime import environment, supervisor
+from galley.server.several.plans import Plan, read_plans
 
 logger = logging.getLogger("galley")
 
@@ -34,8 +35,9 @@ NO_ENGINE = (
 def make_parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="galley serve",
-        usage="galley serve [MODEL] [flags]",
-        description=f"MODEL is a folder, a hub id or a bucket URL (default {DEFAULT_MODEL}).",
+        usage="galley serve [MODEL ...] [flags]",
+        description=f"MODEL is a folder, a hub id or a bucket URL (default {DEFAULT_MODEL}). "
+        "Several share the port; `models:` in --config gives each its own flags.",
         epilog="The flags of `vllm serve` work too: see --help=all, or --help=WORD to search them.",
         allow_abbrev=False,
     )
@@ -65,15 +67,18 @@ def main(words: list[str]) -> int:
             show_help(topic)
         own, _, _ = read_flags(make_parser(), words)
         _require_engine()
+        if len(plans := read_plans(make_parser(), words)) == 1:
+            with environment.scratch_folder() as folder:
+                return main(plans[0].words(Path(folder, "model.yaml")))
         outcome: int | Attempt = Attempt(dict(os.environ), file_environment(own.recipe))
         while isinstance(outcome, Attempt):
-            outcome = _try(outcome, words)
+            outcome = _try(outcome, words, plans)
         return outcome
     except (StartupError, RecipeError) as error:
         return _fail(str(error), "text")
 
 
-def _try(this: Attempt, words: list[str]) -> int | Attempt:
+def _try(this: Attempt, words: list[str], plans: list[Plan]) -> int | Attempt:
     attempt.current = this
     this.begin()
     secrets.remember({"environment": {name: os.environ[name] for name in this.environment}})
@@ -81,7 +86,24 @@ def _try(this: Attempt, words: list[str]) -> int | Attempt:
     parser = make_parser()
     own, guards, theirs = read_flags(parser, words)
     with environment.scratch_folder() as scratch:
+        if plans:
+            return supervisor.supervise(lambda: _run_front(this, plans, own, guards, Path(scratch)))
         return supervisor.supervise(lambda: _run(this, theirs, parser, own, guards, Path(scratch)))
+
+
+def _run_front(
+    this: Attempt, plans: list[Plan], own: Settings, guards: GuardSettings, scratch: Path
+) -> int:
+    try:
+        environment.configure_logs(own)
+        for warning in check_exposure(own, guards):
+            logger.warning(warning)
+        port = Port(replace(own, api_server_count=None))
+        from galley.server.several.front import Front  # slow, as in `_run_frontend`
+
+        return uvloop.run(Front(plans, own, guards, port, scratch, this.inherited).run())
+    except StartupError as error:
+        return _fail(str(error), own.log_format)
 
 
 def _run(
@@ -131,7 +153,7 @@ def _run_frontend(
 def check_exposure(own: Settings, guards: GuardSettings) -> list[str]:
     """Warnings about who can use a server that has no key."""
     warnings: list[str] = []
-    if guards.api_keys or guards.api_key_file:
+    if guards.api_keys or guards.api_key_file or own.behind_front:
         return warnings
     if not own.uds and not is_loopback(own.host):
         if not guards.anonymous:

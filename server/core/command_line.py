@@ -13,7 +13,7 @@ _FLAG = re.compile(r"--$|--?[A-Za-z]")
 
 def for_vllm(ours: argparse.ArgumentParser, words: list[str]) -> list[str]:
     """`words` without our flags. The model goes first, so that no flag takes it as a value."""
-    first, *groups = _by_flag(words)
+    first, *groups = by_flag(words)
     rest = []
     for group in groups:
         if group[0].partition("=")[0] in ours._option_string_actions:
@@ -31,7 +31,7 @@ def for_vllm(ours: argparse.ArgumentParser, words: list[str]) -> list[str]:
 def greedy_flag(parser: argparse.ArgumentParser, words: list[str], least: int = 1) -> str | None:
     """The flag, if any, that has `least` or more values, the last of which looks like a model."""
     actions = parser._option_string_actions
-    for flag, *values in _by_flag(words)[1:]:
+    for flag, *values in by_flag(words)[1:]:
         name = flag.replace("_", "-")
         name = name if name in actions else next((n for n in actions if n.startswith(name)), "")
         greedy = name and actions[name].nargs in ("+", "*", "?")
@@ -65,7 +65,7 @@ def from_config(words: list[str]) -> list[str]:
     return flags
 
 
-def _by_flag(words: list[str]) -> list[list[str]]:
+def by_flag(words: list[str]) -> list[list[str]]:
     """The words before any flag, then each flag with the words after it."""
     groups: list[list[str]] = [[]]
     for word in words:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import math
+import os
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, cast
@@ -10,6 +11,8 @@ from typing import Literal, cast
 from galley.server.core.options import flag_field, given_flags, positive_int
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Set for the server of one of several models.
+BEHIND_FRONT = "_GALLEY_BEHIND_FRONT"
 
 Mtp = Literal["auto", "off"] | int
 
@@ -137,7 +140,10 @@ class Settings:
 
     # Not a flag. Names the flag of ours, if any, that may have taken the model as a value.
     greedy_flag: str | None = None
+    # Not a flag. Whether this is one of several models, on the socket `uds`.
+    behind_front: bool = False
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> "Settings":
-        return cls(**given_flags(args, cls) | {"kernels": args.kernels != "off"})
+        converted = {"kernels": args.kernels != "off", "behind_front": BEHIND_FRONT in os.environ}
+        return cls(**given_flags(args, cls) | converted)

@@ -1,6 +1,8 @@
 """The ASGI app: the middlewares in their order, then the routes."""
 
-from fastapi import FastAPI, Request, Response
+from dataclasses import replace
+
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -16,6 +18,7 @@ from galley.server.core.settings import Settings
 from galley.server.guards.settings import GuardSettings, is_loopback
 from galley.server.http.middleware.access_log import AccessLog
 from galley.server.http.middleware.admission import Admit
+from galley.server.http.middleware.behind_front import BehindFront
 from galley.server.http.middleware.body import ReadBody
 from galley.server.http.middleware.disconnect import CancelOnDisconnect
 from galley.server.http.middleware.errors import RenderErrors
@@ -43,9 +46,19 @@ def create_app(
     state: ServerState, admission: Admission, settings: Settings, guards: GuardSettings
 ) -> ASGIApp:
     """It answers probes at once, and the rest when `state.gateway` has been set."""
+    routes = Routes(state, settings)
+    if not settings.behind_front:
+        return guarded(routes, routes.paths, admission, settings, guards)
+    # The front has checked the key and the origin, and removed their headers.
+    guards = replace(guards, api_keys=(), api_key_file=None, allowed_origins=())
+    return BehindFront(guarded(routes, routes.paths, admission, settings, guards), state)
+
+
+def guarded(
+    app: ASGIApp, paths: list[str], admission: Admission, settings: Settings, guards: GuardSettings
+) -> ASGIApp:
     keys = Keys(guards.api_keys, guards.api_key_file)
     loopback = not settings.uds and is_loopback(settings.host)
-    routes = Routes(state, settings)
     cors = Middleware(
         CORSMiddleware,
         allow_origins=guards.allowed_origins,
@@ -56,7 +69,7 @@ def create_app(
     )
     middlewares = [
         Middleware(RequestId),
-        Middleware(AccessLog, routes.paths),
+        Middleware(AccessLog, paths),
         Middleware(CheckOrigin, guards, loopback, keys.required),
         *([cors] if guards.allowed_origins else []),
         Middleware(RenderErrors),
@@ -66,14 +79,14 @@ def create_app(
         Middleware(CancelOnDisconnect),
         Middleware(ReadBody, guards.limits),
     ]
-    app: ASGIApp = routes
     for middleware, args, keywords in reversed(middlewares):
         app = middleware(app, *args, **keywords)
     return app
 
 
 class Routes:
-    def __init__(self, state: ServerState, settings: Settings) -> None:
+    def __init__(self, state: ServerState, settings: Settings, *first: APIRouter) -> None:
+        """The routes in `first` replace those with the same paths."""
         keep_alive = settings.sse_keep_alive_interval
         self._apis = {path: ApiRoute(api, state, keep_alive) for path, api in APIS.items()}
         app = FastAPI(title="Galley", version=__version__, openapi_url=None, redirect_slashes=False)
@@ -82,7 +95,7 @@ class Routes:
         app.add_exception_handler(RequestValidationError, _bad_query)
         app.add_exception_handler(HTTPException, _no_route)
         app.add_exception_handler(Exception, _reraise)
-        routers = [health.router, models.router, ocr.router, stored_responses]
+        routers = [*first, health.router, models.router, ocr.router, stored_responses]
         routers += [files.router, batches.router, batch_jobs.router, controls.router]
         for router in routers if settings.disable_fastapi_docs else [*routers, document.router]:
             app.include_router(router)

@@ -7,7 +7,9 @@ from starlette.requests import Request
 
 from galley.server.batches.runner import Runner
 from galley.server.core.errors import unavailable
+from galley.server.core.limits import Limits
 from galley.server.gateway import Gateway
+from galley.server.guards.ignored import IgnoredFields
 from galley.server.ocr.service import OcrService
 from galley.server.store.store import Store
 
@@ -21,6 +23,9 @@ Status = Literal["loading", "ready", "draining", "failed"]
 class ServerState:
     status: Status = "loading"
     store: Store = field(default_factory=Store)
+    # For uploads, which the front of several models takes with no gateway.
+    limits: Limits = field(default_factory=Limits)
+    ignored: IgnoredFields = field(default_factory=lambda: IgnoredFields(refuse=False))
     # Set once the model has loaded.
     gateway: Gateway | None = None
     ocr: OcrService | None = None

@@ -89,6 +89,7 @@ class Frontend:
         self.state.ocr = None if gateway.recipe.ocr is None else OcrService(gateway)
         self.state.batches = Runner(gateway, Answers(gateway, self.state.ocr))
         self.state.controls = self._engine.controls
+        self.state.limits, self.state.ignored = gateway.limits, gateway.ignored
         self.state.gateway = gateway
         await role.on_loaded(gateway)
         self._serving = self._serving or asyncio.create_task(self._http.serve_connections())

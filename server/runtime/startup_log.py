@@ -46,7 +46,7 @@ class StartupLog:
     def ready(self, gateway: Gateway) -> None:
         self.end()
         settings, tasks = self._settings, gateway.backend.facts.tasks
-        url = _url(settings, self._address)
+        url = server_url(settings, self._address)
         lines = [
             f"Ready in {self._elapsed():.0f} s",
             f"URL:     {url}/v1" + (f" on {settings.uds}" if settings.uds else ""),
@@ -57,7 +57,7 @@ class StartupLog:
             f"Store:   {gateway.store.describe()}",
             f"Try it:  {_curl(url, gateway, settings, self._keyed)}",
         ]
-        logger.info("\n".join(lines))
+        logger.info("\n".join(lines[:1] if settings.behind_front else lines))
 
     def _remind(self) -> None:
         while not self._done.wait(REMINDER_SECONDS):
@@ -73,7 +73,7 @@ def _context(gateway: Gateway) -> str:
     return f"{text} ({decision[1]})" if decision else text
 
 
-def _url(settings: Settings, address: Any) -> str:
+def server_url(settings: Settings, address: Any) -> str:
     scheme = "https" if settings.ssl_certfile else "http"
     if settings.uds:
         return f"{scheme}://localhost"
@@ -82,12 +82,17 @@ def _url(settings: Settings, address: Any) -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def _curl(url: str, gateway: Gateway, settings: Settings, keyed: bool) -> str:
+def curl(settings: Settings, keyed: bool) -> list[str]:
     words = ["curl"]
     if settings.uds:
         words += ["--unix-socket", shlex.quote(settings.uds)]
     if keyed:
         words += ["-H", '"Authorization: Bearer $GALLEY_API_KEY"']
+    return words
+
+
+def _curl(url: str, gateway: Gateway, settings: Settings, keyed: bool) -> str:
+    words = curl(settings, keyed)
     if gateway.recipe.ocr is not None:
         return " ".join([*words, f"{url}/v1/ocr", "-F", "file=@scan.pdf"])
     task = next(task for task in _EXAMPLES if task in gateway.backend.facts.tasks)

@@ -28,7 +28,7 @@ from galley.server.engine.base.launch import Launch
 from galley.server.engine.base.patching import patch
 from galley.server.engine.features import plugin
 from galley.server.engine.features.registry import FEATURES
-from galley.server.engine.startup import architectures, arguments, context, sources
+from galley.server.engine.startup import architectures, arguments, context, sharing, sources
 from galley.server.engine.startup.detection import detect
 
 logger = logging.getLogger(__name__)
@@ -61,6 +61,8 @@ def make_launch(words: list[str], ours: argparse.ArgumentParser, settings: Setti
     _configure(launch, for_any_model=True)
     plugin.publish(launch.plugins)  # One may bring the model's class.
     model_config = architectures.model_config(launch)
+    if settings.behind_front:
+        sharing.take_share(launch, model_config)
     if model_config.runner_type == "pooling":
         return _for_pooling(launch)
     _configure(launch, for_any_model=False)

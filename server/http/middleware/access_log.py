@@ -52,7 +52,8 @@ class AccessLog:
             client = scope["client"][0] if scope["client"] else None
             agent = headers_of(scope).get(b"user-agent", b"") if error else b""
             seconds = time.perf_counter() - started
-            record(scope["method"], path, status, seconds, error, client, agent)
+            if "passed_on" not in scope["state"]:  # to one of several models, which records it
+                record(scope["method"], path, status, seconds, error, client, agent)
 
 
 def record(

@@ -19,7 +19,8 @@ from galley.server.http.replies import route_path
 logger = logging.getLogger(__name__)
 
 REREAD_SECONDS = 5.0
-OPEN = frozenset({*PROBES, "/metrics", "/version", "/docs", "/openapi.json"})
+MODELS_PROBE = "/health/models"
+OPEN = frozenset({*PROBES, MODELS_PROBE, "/metrics", "/version", "/docs", "/openapi.json"})
 
 
 @dataclass

@@ -45,8 +45,8 @@ _FORM = {
     "", openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _FORM}}}}
 )
 async def upload_file(request: Request) -> Response:
-    gateway = state_of(request).loaded()
-    store, limits = gateway.store, gateway.limits
+    state = state_of(request)
+    store, limits = state.store, state.limits
     await store.read(lambda _: None)  # Without a store, the upload need not be waited for.
     async with read_form(request, _ADVICE) as (form, upload):
         if (upload.size or 0) > limits.file_bytes:
@@ -54,7 +54,7 @@ async def upload_file(request: Request) -> Response:
         given = {name: value for name, value in form.items() if name != "file" and value}
         fields = ApiRequest(request.state.request_id, given)
         screen(given, _FIELDS, fields, frozenset())
-        gateway.ignored.report(fields)
+        state.ignored.report(fields)
         seconds = store.lifetime
         for name in _LIFETIMES.keys() & given:
             seconds = min(seconds, _LIFETIMES[name] * whole_number(name, given[name], 1, 10**9))

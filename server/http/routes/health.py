@@ -13,6 +13,8 @@ from galley.server.http.state import state_of
 
 router = APIRouter(tags=["Operations"])
 
+METRICS_TYPE = "text/plain; version=0.0.4"
+
 
 @router.get("/health/live", description="Passes from the moment the port opens until a failure.")
 @router.get("/health/ready", description="Passes after a warm-up, until a failure or a drain.")
@@ -28,10 +30,10 @@ async def probe(request: Request) -> Response:
 
 @router.get("/metrics", response_class=Response)
 async def metrics() -> Response:
-    return Response(await asyncio.to_thread(_scrape), media_type="text/plain; version=0.0.4")
+    return Response(await asyncio.to_thread(scrape), media_type=METRICS_TYPE)
 
 
-def _scrape() -> bytes:
+def scrape() -> bytes:
     registry = prometheus_client.REGISTRY
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
         registry = prometheus_client.CollectorRegistry()
