@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import functools
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from galley.recipes import RequestError, apply
@@ -18,6 +17,7 @@ from galley.server.core.types import Events, Json
 from galley.server.documents.attachments import Attachments
 from galley.server.documents.file_parts import FilePart
 from galley.server.documents.pool import WorkerPool
+from galley.server.documents.scans import Scans
 from galley.server.documents.stored import StoreFetcher
 from galley.server.engine.features.blocker import PROCESSOR
 from galley.server.engine.serving.prompts.truncation import prompt_budget
@@ -49,7 +49,8 @@ class Gateway:
         self.recipe = backend.launch.recipe
         self.model_names = backend.model_names
         own = backend.launch.settings
-        self.peers = Peers(Path(str(own.uds))) if own.behind_front else None
+        self.peers = Peers(own.uds if own.behind_front else None)
+        self._scans = Scans(self.peers)
         processors = backend.launch.args.logits_processors or ()
         self._other_processors = any(name != PROCESSOR for name in processors)
 
@@ -62,8 +63,9 @@ class Gateway:
         ticket, facts = admission.TICKET.get(), self.backend.facts
         small = ticket is not None and ticket.size < SMALL_BODY
         load = functools.partial(self._load, request.owner)
+        scans = functools.partial(self._scans.read, request)
         files = Attachments(
-            api, self.limits, self.workers, load, facts.sees_images, not self.recipe.ocr
+            api, self.limits, self.workers, load, facts.sees_images, not self.recipe.ocr, scans
         )
         for part in api.split(request, self.limits):
             if not small or part is not request:

@@ -21,8 +21,8 @@ from galley.server.documents.pool import WorkerPool
 # Legible at 10 points, and about a megapixel for a letter-sized page.
 PAGE_DPI = 110
 _NO_TEXT = (
-    "so this model, which reads only text, cannot read it. Read the file with an OCR model "
-    "through /v1/ocr first, or serve a model that sees images."
+    "so this model, which reads only text, cannot read it. Serve an OCR model beside it, such as "
+    "ibm-granite/granite-docling-258M, or read the file through /v1/ocr first."
 )
 
 
@@ -45,6 +45,8 @@ class Attachments:
     sees_images: bool
     # False for an OCR model, which would take the text for its instruction.
     reads_text: bool
+    # Fills in the pages that have no text, or gives None if no OCR model is served.
+    read_scans: Callable[[Path, list[text.PageText]], Awaitable[list[text.PageText] | None]]
     _files: int = 0
     _bytes: int = 0
     _pages: int = 0
@@ -94,7 +96,7 @@ class Attachments:
                 content = [self._count(decoded)]
             elif (kind := kinds.kind_of(data)) in ("pdf", "image"):
                 content = await self._read_pages(data, is_image=kind == "image", sees=sees)
-                if file.is_image or not self.reads_text:
+                if (file.is_image and sees) or not self.reads_text:
                     return [part for part in content if not isinstance(part, str)]
             else:
                 cause = "is not a PDF, an image or UTF-8 text" if data else "is empty"
@@ -105,8 +107,6 @@ class Attachments:
         return self._joined([f"<document{title}>", *context, *content, "</document>"])
 
     async def _read_pages(self, data: bytes, *, is_image: bool, sees: bool) -> list[str | Json]:
-        if is_image and not sees:
-            raise invalid(f"The file is an image, {_NO_TEXT}", code="unreadable_document")
         limits, content = self.limits, list[str | Json]()
         with tempfile.NamedTemporaryFile(prefix="galley-document-") as file:
             await asyncio.to_thread(file.write, data)
@@ -119,14 +119,19 @@ class Attachments:
                 raise limits.exceeded("document_pages", f"The files have {self._pages:,} pages")
             if self._images > limits.images:
                 raise limits.exceeded("images", f"The model would see {self._images:,} pages")
-            texts = [text.PageText("")] * len(frames)
+            texts = [text.PageText("", "scan")] * len(frames)
             if not is_image:
                 room = limits.prompt_chars - self._characters
                 texts = await self.workers.run(text.read_pdf, path, room)
             for page in texts:
                 self._count(page.text)
-            if not sees:
-                _check_readable(texts)
+            if not sees and (cause := _unreadable(texts, is_image=is_image)):
+                read = await self.read_scans(path, texts) if self.reads_text else None
+                if read is None:
+                    raise invalid(f"{cause}, {_NO_TEXT}", code="unreadable_document")
+                for page, before in zip(read, texts, strict=True):
+                    self._count(page.text[len(before.text) :])
+                texts = read
             for number, (frame, page) in enumerate(zip(frames, texts, strict=True), 1):
                 content += [f"[Page {number}]"] * (len(frames) > 1)
                 if sees:
@@ -159,16 +164,16 @@ class Attachments:
         return parts
 
 
-def _check_readable(pages: list[text.PageText]) -> None:
+def _unreadable(pages: list[text.PageText], *, is_image: bool) -> str | None:
+    if is_image:
+        return "The file is an image"
     scans = [str(number) for number, page in enumerate(pages, 1) if page.missing == "scan"]
     if scans:
         which = ", ".join(scans[:10]) + ", ..." * (len(scans) > 10)
-        cause = f"The PDF is a scan, with no text of its own on page {which}"
-    elif not any(page.text for page in pages) and any(page.missing for page in pages):
-        cause = "The PDF has no text of its own"
-    else:
-        return
-    raise invalid(f"{cause}, {_NO_TEXT}", code="unreadable_document")
+        return f"The PDF is a scan, with no text of its own on page {which}"
+    if not any(page.text for page in pages) and any(page.missing for page in pages):
+        return "The PDF has no text of its own"
+    return None
 
 
 def _as_text(data: bytes) -> str | None:

@@ -19,6 +19,7 @@ from galley.server.guards.settings import GuardSettings
 from galley.server.http.app import create_app
 from galley.server.http.server import HttpServer
 from galley.server.http.state import ServerState
+from galley.server.ocr.annotations import ChatModel
 from galley.server.ocr.service import OcrService
 from galley.server.store.database import locate
 from galley.server.store.store import Store
@@ -86,7 +87,8 @@ class Frontend:
         self._engine = await in_thread(role.load)
         await self._engine.warm_up()
         gateway = Gateway(self._engine.backend, self._guards, self.state.store)
-        self.state.ocr = None if gateway.recipe.ocr is None else OcrService(gateway)
+        if gateway.recipe.ocr is not None:
+            self.state.ocr = OcrService(gateway, lambda: _chat_models(gateway))
         self.state.batches = Runner(gateway, Answers(gateway, self.state.ocr))
         self.state.controls = self._engine.controls
         self.state.limits, self.state.ignored = gateway.limits, gateway.ignored
@@ -133,6 +135,11 @@ class Frontend:
         except TimeoutError:
             if admission.in_flight:
                 logger.warning("Ending %d request(s) at --shutdown-timeout", admission.in_flight)
+
+
+def _chat_models(gateway: Gateway) -> list[ChatModel]:
+    peers = gateway.peers.of_kind("chat")
+    return [ChatModel(peer.name, peer.chat, peer.max_images) for peer in peers]
 
 
 async def _watch_start(role: Role) -> None:

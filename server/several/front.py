@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -105,7 +105,7 @@ class Front:
             return
         if not self._is_open:
             self._is_open = True
-            shares.publish(self._folder / peers.FILE, _roles(self._members))
+            shares.publish(self._folder / peers.FILE, [*_peers(self._members)])
             self._admission.open()
             seconds, store = time.monotonic() - self._began, self._state.store.describe()
             text = summary(self._members, self._settings, self._guards, self._address, store)
@@ -137,13 +137,13 @@ class Front:
             await asyncio.to_thread(process.finish)
 
 
-def _roles(members: list[Member]) -> dict[peers.Role, tuple[str, str]]:
-    """The first OCR model reads for the others, and the first chat model writes for them."""
-    reader = next((m for m in members if m.facts.tasks[0] == "ocr"), None)
-    writer = next((m for m in members if m.facts.tasks[0] == "generate" and m.facts.can_chat), None)
-    seer = writer if writer and writer.facts.sees_images else None
-    roles: dict[peers.Role, Member | None] = {"ocr": reader, "chat": writer, "vision": seer}
-    return {role: (m.name, str(m.socket)) for role, m in roles.items() if m}
+def _peers(members: list[Member]) -> Iterator[peers.Peer]:
+    for member in members:
+        facts = member.facts
+        if facts.tasks[0] == "ocr":
+            yield peers.Peer(member.name, str(member.socket), "ocr")
+        elif facts.tasks[0] == "generate" and facts.can_chat:
+            yield peers.Peer(member.name, str(member.socket), "chat", facts.max_images)
 
 
 def _cores() -> int:

@@ -40,7 +40,7 @@ class Facts:
     tasks: list[str]  # The first is its kind.
     controls: list[str]
     can_chat: bool
-    sees_images: bool
+    max_images: int
     recipe: Json
     version: str
 

@@ -50,14 +50,16 @@ class FrontRoutes:
         member = await self._router.member_for(request, body)
         await self.forwarder.forward(member, scope, body, send)
 
-    async def _list_models(self) -> Response:
+    async def _list_models(self, request: Request) -> Response:
         self._require_loaded()
-        return models.listing([card for member in self._members for card in _cards(member)])
+        return models.listing(
+            request, [card for member in self._members for card in _cards(member)]
+        )
 
-    async def _retrieve_model(self, model: str) -> Response:
+    async def _retrieve_model(self, model: str, request: Request) -> Response:
         self._require_loaded()
         cards = _cards(self._choice.find(model))
-        return json_reply(next(card for card in cards if card["id"] == model))
+        return json_reply(models.for_client(request, next(c for c in cards if c["id"] == model)))
 
     async def _recipe(self, model: str = "") -> Response:
         self._require_loaded()

@@ -41,7 +41,7 @@ class BehindFront:
             "tasks": tasks if self.state.ocr is None else ["ocr", *tasks],
             "controls": sorted(controls.enabled) if controls else [],
             "can_chat": backend.can_chat,
-            "sees_images": backend.facts.sees_images,
+            "max_images": backend.facts.max_images,
             "recipe": gateway.describe(),
             "version": backend.version,
         }
