@@ -1,7 +1,10 @@
-# One release serves one model. docs/guides/kubernetes.md has the steps, deploy/examples whole files.
+# docs/guides/kubernetes.md has the steps, deploy/examples whole files.
 
 # A Hugging Face id, a bucket's URL, or a folder in one of the pod's volumes.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+# In its place, several that share the port and the GPUs. An item is a model, or an object with
+# `model` and that model's flags, such as {model: NAME, max-model-len: 4096}.
+models: []
 # More flags for `galley serve`, a word an item. An object is passed as JSON.
 args: []
 # The text of a recipe file, which extends the built-in recipe: --set-file recipe=mine.yaml

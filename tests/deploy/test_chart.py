@@ -14,6 +14,8 @@ from galley.recipes import resolve
 from galley.server.cli.serve import make_parser
 from galley.server.core.options import variable
 from galley.server.guards.settings import GuardSettings
+from galley.server.several.plans import read_plans
+from support.serving import MINILM, SMOLLM
 from tests.deploy import chart, kubelet
 from tests.recipes.checkpoints import FAMILIES, write
 
@@ -48,7 +50,11 @@ def test_an_example_is_clean_and_galley_takes_what_it_renders(example, tmp_path,
 
     ours, theirs = parsed(objects, pod, tmp_path / "pod", monkeypatch)
 
-    assert theirs[0] == values["model"]
+    if "models" in values:
+        plans = [(plan.model, plan.own) for plan in read_plans(make_parser(), theirs)]
+        assert plans[1:] == [(MINILM, {}), (SMOLLM, {"served-model-name": "chat"})]
+    else:
+        assert theirs[0] == values["model"]
     assert ours.api_key_file.read_text().split() == ["one", "two"]
     unroute = int(chart.container(pod)["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pod["spec"]["terminationGracePeriodSeconds"] > unroute + ours.shutdown_timeout
@@ -194,6 +200,9 @@ def test_alerts_and_the_dashboard_read_only_their_own_release():
         ({"apiKeys": {}}, "exactly one of apiKeys"),
         ({"apiKeys": {"keys": ["a"], "anonymous": True}}, "exactly one of apiKeys"),
         ({"apiKeys": {"keys": [""]}}, "keys"),
+        ({"models": ["a/b", "c/d"], "nodes": 2}, "Several models share one pod"),
+        ({"models": [{"name": "a/b"}]}, "model"),
+        ({"models": ["a/b"], "args": ["--config", "x.yaml"]}, "the items of `models`"),
         ({"replicaCount": 2}, "replicaCount"),
         ({"cache": {"sise": "1Gi"}}, "sise"),
         ({"args": ["--port=9000"]}, "Use `port`"),

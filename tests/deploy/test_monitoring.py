@@ -63,6 +63,11 @@ CASES = {
         [[series("vllm:num_requests_running", "0x40 stale")]],
         [[series("vllm:num_requests_running", "0x60")]],
     ),
+    "GalleyModelDown": (
+        RELEASE | {"model_name": "m"},
+        [[series("galley_model_up", "1x50 0x10", model_name="m")]],
+        [[series("galley_model_up", "1x57 0x3", model_name="m")]],
+    ),
     "GalleyReplicaUnreachable": (
         TARGET,
         [[series("up", "1x50 0x10")]],

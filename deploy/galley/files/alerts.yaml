@@ -10,6 +10,14 @@ groups:
           summary: No replica has a running engine.
           description: All are loading, failing or out of reach. A failed start logs its cause last.
 
+      - alert: GalleyModelDown
+        expr: max by (namespace, job, model_name) (galley_model_up{job="galley"}) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: One of several models serves on no replica.
+          description: It is loading, or fails to restart. Its lines in the log say which.
+
       - alert: GalleyReplicaUnreachable
         expr: up{job="galley"} == 0
         for: 5m

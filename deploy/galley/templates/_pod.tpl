@@ -10,7 +10,7 @@ metadata:
     {{- with $v.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
   annotations:
     {{- /* These are read once, so a change must replace the pods. Keys are read again. */}}
-    checksum/config: {{ list $v.recipe $v.files $v.hfToken.value | toJson | sha256sum | quote }}
+    checksum/config: {{ list $v.recipe $v.files $v.models $v.hfToken.value | toJson | sha256sum | quote }}
     {{- with $v.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   {{- /* A Service named galley would set GALLEY_PORT to a URL. */}}
@@ -81,7 +81,7 @@ spec:
         {{- if and $server (include "galley.storeClaim" $root) }}
         - {name: galley-store, mountPath: /var/lib/galley}
         {{- end }}
-        {{- if or $v.recipe $v.files }}
+        {{- if or $v.recipe $v.files $v.models }}
         - {name: files, mountPath: /etc/galley/files, readOnly: true}
         {{- end }}
         {{- with $v.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
@@ -107,7 +107,7 @@ spec:
     - name: galley-store
       persistentVolumeClaim: {claimName: {{ include "galley.storeClaim" $root | quote }}}
     {{- end }}
-    {{- if or $v.recipe $v.files }}
+    {{- if or $v.recipe $v.files $v.models }}
     - name: files
       configMap: {name: {{ include "galley.name" $root }}}
     {{- end }}
@@ -116,7 +116,12 @@ spec:
 
 {{- define "galley.args" -}}
 {{- $v := .root.Values -}}
+{{- if $v.models -}}
+- --config
+- /etc/galley/files/models.yaml
+{{- else -}}
 - {{ quote $v.model }}
+{{- end }}
 {{- if gt (int $v.nodes) 1 }}
 - --nnodes={{ int $v.nodes }}
 {{- if eq .role "server" }}

@@ -15,6 +15,12 @@
 {{- if hasKey $v.files "recipe.yaml" }}
 {{- fail "Put the text of recipe.yaml in the value `recipe`, not under `files`." }}
 {{- end }}
+{{- if and $v.models (hasKey $v.files "models.yaml") }}
+{{- fail "The value `models` is written to models.yaml. Give your file under `files` another name." }}
+{{- end }}
+{{- if and (gt (len $v.models) 1) (gt (int $v.nodes) 1) }}
+{{- fail "Several models share one pod. Set nodes to 1, or give each model a release." }}
+{{- end }}
 
 {{- $replicas := ternary $v.autoscaling.maxReplicas $v.replicas $v.autoscaling.enabled }}
 {{- if and (include "galley.claimFitsOnePod" .) (gt (mul $replicas $v.nodes) 1) }}
@@ -42,6 +48,7 @@
     "limit" "`limits`" "anonymous" "`apiKeys`" "ssl-certfile" "TLS at your ingress"
     "store" "`store`" "store-days" "`store.days`" }}
 {{- if $v.recipe }}{{ $_ := set $owned "recipe" "`extends:` in the value `recipe`" }}{{ end }}
+{{- if $v.models }}{{ $_ := set $owned "config" "the items of `models`" }}{{ end }}
 {{- range $v.args }}
 {{- $word := include "galley.text" . }}
 {{- if regexMatch "^--?[a-z][\\w.-]* " $word }}

@@ -53,6 +53,7 @@ def test_a_key_added_to_the_secret_works_without_a_restart(smollm):
 
 def test_every_series_that_is_charted_or_alerted_on_exists(smollm):
     from galley.server.engine.features.mtp import monitor
+    from galley.server.several import metrics as several
 
     smollm.client.completions.create(model=smollm.model, prompt="Hi", max_tokens=2)
     smollm.http.get("/v1/models/unknown")
@@ -63,6 +64,7 @@ def test_every_series_that_is_charted_or_alerted_on_exists(smollm):
     # This model has no MTP.
     drafted, accepted, *_ = monitor._series()
     labels |= {f"{c._name}_total": set(c._labelnames) for c in (drafted, accepted)}
+    labels[several.UP._name] = set(several.UP._labelnames)
     labels |= {name: set() for name in TARGET_SERIES}
 
     scaler = chart.render(chart.ROOT / "deploy/examples/ocr.yaml")["ScaledObject"]
