@@ -5,6 +5,7 @@ FROM debian:12.15-slim@sha256:7ff6ba31527b9e336162fa061746c366c4b2032f4d2cff2078
 WORKDIR /src
 COPY deploy/install.sh deploy/
 RUN bash deploy/install.sh system
+RUN bash deploy/install.sh documents
 COPY pyproject.toml overrides.txt ./
 RUN bash deploy/install.sh engine cpu
 COPY . .
@@ -21,6 +22,7 @@ FROM nvidia/cuda:13.0.3-devel-ubuntu24.04@sha256:b7ae301dea2c162444795462ce17a05
 WORKDIR /src
 COPY deploy/install.sh deploy/
 RUN bash deploy/install.sh system libibverbs1 ibverbs-providers
+RUN bash deploy/install.sh documents
 COPY pyproject.toml overrides.txt ./
 RUN bash deploy/install.sh engine gpu
 COPY . .

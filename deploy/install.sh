@@ -23,6 +23,17 @@ system() {
     install --directory --owner galley --group galley /cache
 }
 
+# LibreOffice reads Office files. The fonts stand in for those that a document does not embed:
+# Arial, Times and Courier; Calibri; Cambria; Chinese, Japanese and Korean; other scripts.
+documents() {
+    apt-get update
+    DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        libreoffice-writer-nogui libreoffice-impress-nogui libreoffice-calc-nogui fontconfig \
+        fonts-liberation fonts-crosextra-carlito fonts-crosextra-caladea fonts-wqy-microhei \
+        fonts-noto-core
+    rm -rf /var/lib/apt/lists/*
+}
+
 # engine cpu|gpu
 engine() {
     local overrides=()

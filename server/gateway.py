@@ -16,6 +16,7 @@ from galley.server.core.request import ApiRequest
 from galley.server.core.types import Events, Json
 from galley.server.documents.attachments import Attachments
 from galley.server.documents.file_parts import FilePart
+from galley.server.documents.office import Office
 from galley.server.documents.pool import WorkerPool
 from galley.server.documents.scans import Scans
 from galley.server.documents.stored import StoreFetcher
@@ -44,6 +45,7 @@ class Gateway:
         self.limits = settings.limits
         self.fetcher = StoreFetcher(settings, store)
         self.workers = WorkerPool()
+        self.office = Office(self.workers)
         self.ignored = IgnoredFields(refuse=settings.unknown_fields == "refuse")
         self._responses = StoredResponses(store, self.limits)
         self.recipe = backend.launch.recipe
@@ -65,7 +67,14 @@ class Gateway:
         load = functools.partial(self._load, request.owner)
         scans = functools.partial(self._scans.read, request)
         files = Attachments(
-            api, self.limits, self.workers, load, facts.sees_images, not self.recipe.ocr, scans
+            api,
+            self.limits,
+            self.workers,
+            self.office,
+            load,
+            facts.sees_images,
+            not self.recipe.ocr,
+            scans,
         )
         for part in api.split(request, self.limits):
             if not small or part is not request:

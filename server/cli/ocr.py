@@ -10,16 +10,16 @@ from rich.console import Console
 
 from galley.recipes.secrets import hide
 from galley.server.core.options import option, positive_int
+from galley.server.ocr_client import summary
 from galley.server.ocr_client.batch import Batch, File
 from galley.server.ocr_client.client import Client, ServerError
-from galley.server.ocr_client.folder import SUFFIXES, FolderError, Results, find_inputs
+from galley.server.ocr_client.folder import Results
+from galley.server.ocr_client.inputs import Input, find_inputs
+from galley.server.ocr_client.manifest import write_manifest
+from galley.server.ocr_client.orphans import find_orphans, prune
+from galley.server.ocr_client.record import FolderError
 
 FAILED, FLAGGED, INTERRUPTED = 1, 3, 130
-_CAUSES = {
-    "repetition": "the model looped",
-    "length": "the model ran out of tokens",
-    "error": "could not be read",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="FILE_OR_FOLDER",
-        help="PDFs and images; folders are searched to any depth",
+        help="PDFs, images and Office files; folders are searched to any depth",
     )
     parser.add_argument(
         "--out",
@@ -41,8 +41,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--url", default="http://127.0.0.1:8000", help="the server (default %(default)s)"
     )
     option(parser, "--api-key", metavar="KEY", help="the server's key")
+    parser.add_argument("--model", help="which of the server's OCR models (default: its first)")
     parser.add_argument("--image-mode", metavar="MODE", help="one of the model's resolution modes")
-    parser.add_argument("--boxes", action="store_true", help="draw the layout on each page")
+    parser.add_argument(
+        "--boxes", action="store_true", help="draw the layout and doubts on each page"
+    )
+    parser.add_argument(
+        "--no-headers",
+        action="store_true",
+        help="leave page headers and footers out of the Markdown",
+    )
+    parser.add_argument(
+        "--prune", action="store_true", help="remove unedited results whose source has gone"
+    )
     parser.add_argument(
         "--jobs",
         type=positive_int,
@@ -54,15 +65,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        inputs, skipped = find_inputs(args.inputs)
-        if not inputs:
-            raise FolderError(f"Found no file that ends in {', '.join(SUFFIXES)}.")
+        inputs = find_inputs(args.inputs)
+        if all(item.passed_over for item in inputs):
+            for line in summary.passed_over(inputs):
+                _print(line)
+            raise FolderError("Found no PDF, image or Office file.")
         args.out.mkdir(parents=True, exist_ok=True)
     except (FolderError, OSError) as error:
         _print(f"galley: {error}", error=True)
         return FAILED
 
-    files = [File(path, Results(args.out, name)) for name, path in inputs.items()]
+    files = [
+        File(item.name, item.path, Results(args.out, item.name), item.failure)
+        for item in inputs
+        if not item.passed_over
+    ]
     console = Console(stderr=True)
     bar = progress.Progress(
         progress.TextColumn("{task.description}"),
@@ -75,8 +92,10 @@ def run(args: argparse.Namespace) -> int:
         disable=not console.is_terminal,
         speed_estimate_period=600,  # On a CPU, pages arrive minutes apart.
     )
-    client = Client(args.url, args.api_key, args.image_mode, lambda why: _print(why, error=True))
-    batch = Batch(client, bar, args.jobs, args.boxes)
+    client = Client(
+        args.url, args.api_key, args.model, args.image_mode, lambda why: _print(why, error=True)
+    )
+    batch = Batch(client, bar, args.jobs, args.boxes, headers=not args.no_headers)
     status, stop = 0, None
     try:
         with bar:
@@ -87,7 +106,10 @@ def run(args: argparse.Namespace) -> int:
         status, stop = FAILED, str(error)
 
     if any(file.frames or file.failure for file in files):
-        _summarise(files, skipped, args.out)
+        try:
+            _conclude(args, inputs, files, pruning=args.prune and not stop)
+        except OSError as error:
+            status, stop = FAILED, f"The manifest could not be written: {error}."
     if stop:
         resumable = any(file.read or file.kept for file in files)
         _print(f"galley: {stop}" + " Run the same command to carry on." * resumable, error=True)
@@ -97,32 +119,23 @@ def run(args: argparse.Namespace) -> int:
     return FLAGGED if any(file.flagged for file in files) else 0
 
 
-def _summarise(files: list[File], skipped: list[Path], out: Path) -> None:
-    done = sum(file.finished and not file.failure for file in files)
-    read, kept = sum(file.read for file in files), sum(file.kept for file in files)
-    earlier = f", {kept} kept from an earlier run" if kept else ""
-    total, pages_read = _plural(len(files), "file"), _plural(read, "page")
-    _print(f"{done} of {total} in {out}: {pages_read} read{earlier}.")
-    if skipped:
-        _print(f"Passed over {_plural(len(skipped), 'file')} of other kinds, such as {skipped[0]}.")
-    for file in files:
-        if edited := file.results.backup:
-            _print(f"{file.results.markdown} had been edited; that version is now {edited}.")
-    if flagged := sum(len(file.flagged) for file in files):
-        _print(f"{_plural(flagged, 'page')} flagged, with what could be read:")
-    for file in files:
-        for reason, cause in _CAUSES.items():
-            if pages := sorted(index + 1 for index, why in file.flagged.items() if why == reason):
-                numbers = ", ".join(map(str, pages))
-                _print(f"  {file.path}, page{'s' * (len(pages) > 1)} {numbers}: {cause}")
-    if failed := [file for file in files if file.failure]:
-        _print(f"{_plural(len(failed), 'file')} failed:", error=True)
-    for file in failed:
-        _print(f"  {file.path}: {file.failure}", error=True)
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def _conclude(
+    args: argparse.Namespace, inputs: list[Input], files: list[File], pruning: bool
+) -> None:
+    passed = [item for item in inputs if item.passed_over]
+    orphans = find_orphans(args.out, args.inputs, inputs)
+    for orphan in orphans if pruning else ():
+        prune(orphan, args.out)
+    for line in (
+        *summary.totals(files, args.out),
+        *summary.passed_over(passed),
+        *summary.orphaned(orphans, pruning),
+        *summary.flagged(files),
+    ):
+        _print(line)
+    for line in summary.failures(files):
+        _print(line, error=True)
+    write_manifest(args.out, args.inputs, files, passed, orphans)
 
 
 def _print(line: str, error: bool = False) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import html
 import itertools
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ from galley.server.core.limits import Limits
 from galley.server.core.types import Json
 from galley.server.documents import drawing, jobs, kinds, text
 from galley.server.documents.file_parts import FilePart, read_part
+from galley.server.documents.office import Office
 from galley.server.documents.pool import WorkerPool
 
 # Legible at 10 points, and about a megapixel for a letter-sized page.
@@ -40,6 +41,7 @@ class Attachments:
     api: Parts
     limits: Limits
     workers: WorkerPool
+    office: Office
     # Gives the bytes and any stored name of a file.
     load: Callable[[FilePart, str], Awaitable[tuple[bytes, str | None]]]
     sees_images: bool
@@ -94,12 +96,14 @@ class Attachments:
                 raise self.limits.exceeded("body_bytes", what, status=413)
             if (decoded := _as_text(data)) is not None:
                 content = [self._count(decoded)]
-            elif (kind := kinds.kind_of(data)) in ("pdf", "image"):
+            elif kind := kinds.kind_of(data):
                 content = await self._read_pages(data, is_image=kind == "image", sees=sees)
                 if (file.is_image and sees) or not self.reads_text:
                     return [part for part in content if not isinstance(part, str)]
             else:
-                cause = "is not a PDF, an image or UTF-8 text" if data else "is empty"
+                cause = (
+                    "is not a PDF, DOCX, PPTX, XLSX, an image or UTF-8 text" if data else "is empty"
+                )
                 message = f"The file {cause}. Export it as a PDF, or save it as UTF-8."
                 raise invalid(message, code="invalid_document")
         title = f' name="{html.escape(name)}"' if name else ""
@@ -108,10 +112,7 @@ class Attachments:
 
     async def _read_pages(self, data: bytes, *, is_image: bool, sees: bool) -> list[str | Json]:
         limits, content = self.limits, list[str | Json]()
-        with tempfile.NamedTemporaryFile(prefix="galley-document-") as file:
-            await asyncio.to_thread(file.write, data)
-            file.flush()
-            path = Path(file.name)
+        async with self._on_disk(data) as path:
             frames = await self.workers.run(drawing.list_pages, path, limits.page_pixels)
             self._pages += len(frames)
             self._images += len(frames) * sees
@@ -148,6 +149,14 @@ class Attachments:
                     content.append("[A blank page]")
                 content += [page.text] * bool(page.text)
         return content
+
+    @contextlib.asynccontextmanager
+    async def _on_disk(self, data: bytes) -> AsyncIterator[Path]:
+        with tempfile.NamedTemporaryFile(prefix="galley-document-") as file:
+            await asyncio.to_thread(file.write, data)
+            file.flush()
+            async with self.office.drawable(Path(file.name)) as path:
+                yield path
 
     def _count(self, piece: str) -> str:
         self._characters += len(piece)

@@ -1,6 +1,7 @@
 """Tells a file's kind from its bytes, since names and media types are often wrong."""
 
 import re
+import zipfile
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +19,10 @@ _IMAGE = re.compile(
     rb"|\0\0\0\x0cjP  |\xff\x4f\xff\x51",
     re.DOTALL,
 )
+_OFFICE_PART = re.compile(
+    r"(word)/document\d*\.xml|(ppt)/presentation\.xml|(xl)/workbook\.xml", re.IGNORECASE
+)
+_OFFICE_SUFFIXES = ("docx", "pptx", "xlsx")
 _OLE = b"\xd0\xcf\x11\xe0"
 
 
@@ -27,7 +32,7 @@ def head_of(path: Path) -> bytes:
 
 
 def kind_of(head: bytes) -> Kind | None:
-    """A ZIP may be an Office file, which `office.py` finds out."""
+    """A ZIP may be an Office file, which `office_suffix` finds out."""
     if _IMAGE.match(head):
         return "image"
     if head.startswith(b"PK\3\4"):
@@ -42,6 +47,19 @@ def is_pdf(path: Path) -> bool:
     if (kind := kind_of(head)) not in ("pdf", "image"):
         raise refusal(head)
     return kind == "pdf"
+
+
+def office_suffix(path: Path) -> str:
+    """Refuses a ZIP that is no Office file. A long list of members takes seconds to read."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            found = next(filter(None, map(_OFFICE_PART.fullmatch, archive.namelist())), None)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        message = "The file is a ZIP or an Office file that is cut off or damaged. Save it again."
+        raise invalid(message, param="document", code="invalid_document") from None
+    if found is None or found.lastindex is None:
+        raise refusal(head_of(path))
+    return _OFFICE_SUFFIXES[found.lastindex - 1]
 
 
 def refusal(head: bytes) -> ApiError:

@@ -49,7 +49,10 @@ class OcrService:
         """`name` is the request's id, and the prefix of each page's id."""
         self._requests += 1
         try:
-            return await _Request(self, path, options, name).response()
+            async with self.gateway.office.drawable(path) as drawable:
+                response = await _Request(self, drawable, options, name).response()
+            response.usage_info.doc_size_bytes = path.stat().st_size  # noqa: ASYNC240
+            return response
         finally:
             self._requests -= 1
             if self._pages_since_trim and not self._requests:

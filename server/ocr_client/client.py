@@ -31,10 +31,16 @@ class FileTooLargeError(FileRefusedError):
 
 class Client:
     def __init__(
-        self, url: str, api_key: str | None, image_mode: str | None, on_retry: Callable[[str], None]
+        self,
+        url: str,
+        api_key: str | None,
+        model: str | None,
+        image_mode: str | None,
+        on_retry: Callable[[str], None],
     ) -> None:
         """`on_retry` is called with a message that says why the client waits."""
         self._on_retry = on_retry
+        self._model = model
         self._last_cause: str | None = None
         self._url = re.sub(r"(/v1(/ocr)?)?/*$", "", url if "://" in url else f"http://{url}")
         self._fields = {"include_image_base64": "true", "include_blocks": "true"}
@@ -51,7 +57,7 @@ class Client:
         await self._http.aclose()
 
     async def model(self) -> str:
-        """The served model. Later calls name it, so that a restart cannot bring in another."""
+        """The chosen model, or the first for OCR. Later calls name it, in case of a restart."""
 
         async def ask() -> httpx.Response:
             try:
@@ -65,31 +71,45 @@ class Client:
         if (response := await self._with_retries(ask)).is_error:
             raise ServerError(_read_error(response)[0])
         try:
-            self._fields["model"] = str(response.json()["data"][0]["id"])
+            cards = response.json()["data"]
+            readers = [card for card in cards if card.get("capabilities", {}).get("ocr")]
+            self._fields["model"] = self._model or str((readers or cards)[0]["id"])
             return self._fields["model"]
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise ServerError(f"What answers at {self._url} is not Galley. Check --url.") from None
+
+    async def convert(self, document: Path) -> bytes:
+        """An Office file as a PDF."""
+        fields = {"model": self._fields["model"]}
+        return (await self._upload("/v1/ocr/convert", document, fields)).content
 
     async def read(self, document: Path | bytes, indices: list[int]) -> list[OcrPage]:
         fields = self._fields | {"pages": ",".join(map(str, indices))}
-
-        async def post() -> httpx.Response:
-            with io.BytesIO(document) if isinstance(document, bytes) else document.open("rb") as f:
-                files = {"file": ("document", f)}
-                return await self._http.post(f"{self._url}/v1/ocr", data=fields, files=files)
-
-        if (response := await self._with_retries(post)).is_error:
-            message, param = _read_error(response)
-            if response.status_code == 413 and param != "document":
-                raise FileTooLargeError(message)
-            if response.status_code in (413, 500) or param in _FILE_PARAMS:
-                raise FileRefusedError(message)
-            raise ServerError(message)
+        response = await self._upload("/v1/ocr", document, fields)
         with contextlib.suppress(ValueError):
             pages = OcrResponse.model_validate_json(response.content).pages
             if [page.index for page in pages] == indices:
                 return pages
         raise ServerError(f"The reply from {self._url} is not Galley's. Check --url.")
+
+    async def _upload(
+        self, route: str, document: Path | bytes, fields: dict[str, str]
+    ) -> httpx.Response:
+        async def post() -> httpx.Response:
+            with io.BytesIO(document) if isinstance(document, bytes) else document.open("rb") as f:
+                files = {"file": ("document", f)}
+                return await self._http.post(self._url + route, data=fields, files=files)
+
+        if not (response := await self._with_retries(post)).is_error:
+            return response
+        message, param = _read_error(response)
+        if response.status_code == 413 and param != "document":
+            raise FileTooLargeError(message)
+        if response.status_code in (413, 500) or param in _FILE_PARAMS:
+            raise FileRefusedError(message)
+        if response.status_code == 404 and param is None and route.endswith("/convert"):
+            raise FileRefusedError("This server reads no Office files. Upgrade its Galley.")
+        raise ServerError(message)
 
     async def _with_retries(self, send: Callable[[], Awaitable[httpx.Response]]) -> httpx.Response:
         waited, pause = 0.0, 0.5

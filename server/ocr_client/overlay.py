@@ -1,4 +1,4 @@
-"""Draws a page's blocks over the page."""
+"""Draws a page's blocks over the page, and where it was mended or is in doubt."""
 
 import io
 
@@ -6,6 +6,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from galley.server.documents.geometry import Box, Size
 from galley.server.documents.jobs import PageRef
+from galley.server.ocr.schema import Corners, OcrPage
 
 COLOURS = {
     "text": "#1f6feb",
@@ -18,32 +19,45 @@ COLOURS = {
     "code": "#7d4e00",
 }
 DEFAULT_COLOUR = "#57606a"
+FINDING_COLOURS = {"doubt": "#ff0080", "mended": "#bf8700"}
 
 
-def draw(ref: PageRef, size: Size, blocks: list[tuple[str, Box]]) -> bytes:
+def draw(ref: PageRef, read: OcrPage) -> bytes:
     """A PNG on which each block has its type and its place in the reading order."""
     page = ref.draw(upright=False).image
+    size = (read.dimensions.width, read.dimensions.height) if read.dimensions else page.size
     if page.size != size:
         page = page.resize(size, Image.Resampling.LANCZOS)
     unit = max(max(size) / 800, 1)
     font = ImageFont.load_default(round(9 * unit))
     pen = ImageDraw.Draw(page, "RGBA")
-    # Skip blocks that had no box: their corners are those of the whole page.
-    placed = [(n, kind, box) for n, (kind, box) in enumerate(blocks, 1) if box != (0, 0, *size)]
-    for _, kind, box in placed:
-        colour = ImageColor.getrgb(COLOURS.get(kind, DEFAULT_COLOUR))[:3]
-        pen.rectangle(box, fill=(*colour, 24), outline=colour, width=round(unit))
-    taken = [box for _, _, box in placed]
-    for number, kind, box in placed:
-        label = f"{number} {kind}"
+    marks = [
+        (f"{number} {block.type}", _box(block), COLOURS.get(block.type, DEFAULT_COLOUR), 1)
+        for number, block in enumerate(read.blocks or (), 1)
+        if _box(block) != (0, 0, *size)  # A block that had no box has the whole page's corners.
+    ]
+    marks += [
+        (f"{found.status}: {found.kind.replace('_', ' ')}", _box(found), colour, 3)
+        for found in read.findings
+        if (colour := FINDING_COLOURS.get(found.status))
+    ]
+    for _, box, colour, weight in marks:
+        fill = None if box == (0, 0, *size) else (*ImageColor.getrgb(colour)[:3], 24)
+        pen.rectangle(box, fill=fill, outline=colour, width=round(weight * unit))
+    taken = [box for _, box, _, _ in marks]
+    for label, box, colour, _ in marks:
         tag = _place(box, round(font.getlength(label) + 4 * unit), round(12 * unit), size, taken)
         taken.append(tag)
-        pen.rectangle(tag, fill=COLOURS.get(kind, DEFAULT_COLOUR))
+        pen.rectangle(tag, fill=colour)
         pen.text((tag.left + 2 * unit, tag.top), label, fill="white", font=font)
     buffer = io.BytesIO()
     page.info = {}
     page.save(buffer, "PNG")
     return buffer.getvalue()
+
+
+def _box(at: Corners) -> Box:
+    return Box(at.top_left_x, at.top_left_y, at.bottom_right_x, at.bottom_right_y)
 
 
 def _place(box: Box, width: int, height: int, size: Size, taken: list[Box]) -> Box:

@@ -100,8 +100,8 @@ def test_blank_pages_and_photographs_are_no_scans(server):
         (PHOTO, "has no text of its own"),
         (pages.saved(pages.picture(files.card()), "PNG"), "is an image"),
         (TWO_PAGES[:-60], "cut off"),
-        ("café".encode("utf-16"), "not a PDF, an image or UTF-8 text"),
-        (b"PK\3\4\0\0", "Export it as a PDF"),
+        ("café".encode("utf-16"), "an image or UTF-8 text"),
+        (b"PK\3\4\0\0", "cut off or damaged"),
     ],
     ids=range(8),
 )

@@ -46,6 +46,7 @@ def test_a_target_is_pinned_and_fits_the_chart(target, gpus):
 
     assert re.fullmatch(r"\S+:\d\S*@sha256:[0-9a-f]{64} AS \w+", last("FROM"))
     assert f"install.sh engine {target}\n" in stage
+    assert "install.sh documents\n" in stage
     assert f"--target {target} --tag {container['image']} " in DOCKERFILE.read_text()
     assert last("USER") == f"{context['runAsUser']}:{context['runAsGroup']}" != "0:0"
     assert json.loads(last("ENTRYPOINT")) == container["command"]

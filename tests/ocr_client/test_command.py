@@ -1,6 +1,6 @@
 """`galley ocr`, against the real route over a scripted engine."""
 
-import argparse
+import hashlib
 import json
 import os
 import pty
@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 from urllib.parse import unquote
 
 import pytest
@@ -17,45 +18,16 @@ from PIL import Image, ImageColor
 
 from galley.server.cli import ocr as command
 from galley.server.ocr_client import client, overlay
-from support.ocr import pages
+from galley.server.ocr_client.record import MANIFEST
+from support.ocr import office, pages
 from support.serving import free_port
 from tests.documents import files
-from tests.ocr.script import KEY, LIMITS, LOOP, STALL, document, region, until
+from tests.documents.test_office import needs_libreoffice
+from tests.ocr.script import LIMITS, LOOP, STALL, document, region, until
+from tests.ocr_client.folders import FIGURE, contents, joined, manifest, put, statuses
 
-FIGURE = region("title", "Chart") + region("image", box=(67, 500, 333, 799))
 GALLEY_OCR = (sys.executable, "-m", "galley.server.cli.main", "ocr")
 STORED = Path(__file__).parent / "stored"
-
-
-@pytest.fixture
-def ocr(frontend, script, tmp_path, monkeypatch, capsys):
-    """Runs the command in `tmp_path`, and returns its exit status and all that it printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GALLEY_API_KEY", KEY)
-
-    def run(*words):
-        parser = argparse.ArgumentParser()
-        command.add_arguments(parser)
-        script.asked.clear()
-        status = command.run(parser.parse_args(["--url", frontend.url, "--out", "out", *words]))
-        return status, "".join(capsys.readouterr())
-
-    return run
-
-
-def put(name, data):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_bytes(data)
-    return name
-
-
-def contents(folder):
-    found = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in found}
-
-
-def joined(*texts):
-    return "\n".join(f"<!-- page {n} -->\n\n{text}\n" for n, text in enumerate(texts, 1))
 
 
 def test_a_folder_becomes_markdown_figures_and_boxes(ocr, script):
@@ -67,7 +39,8 @@ def test_a_folder_becomes_markdown_figures_and_boxes(ocr, script):
     assert ocr("in", "--boxes") == (
         0,
         "2 of 2 files in out: 7 pages read.\n"
-        "Passed over 1 file of other kinds, such as in/notes.txt.\n",
+        "Passed over 2:\n  in/._B.JPG: hidden\n"
+        "  in/notes.txt: not a PDF, an image or an Office file\n",
     )
     link = "a%20%281%29%20%C3%A9%23.pdf.pages/000{}-1.jpeg"
     first, last = (f"# Chart\n\n![000{n}-1.jpeg]({link.format(n)})" for n in (1, 6))
@@ -196,10 +169,11 @@ def test_mistakes_are_explained_and_bind_no_later_run(ocr):
     Path("empty").mkdir()
     for words, cause in (
         (["missing.pdf"], "missing.pdf does not exist"),
-        (["empty"], "Found no file that ends in .pdf"),
+        (["empty"], "Found no PDF, image or Office file"),
         (["a.pdf", "--out", "a.pdf"], "File exists"),
         (["a.pdf", "--url", f"127.0.0.1:{free_port()}"], "Start one with `galley serve"),
         (["a.pdf", "--api-key", "wrong"], "give --api-key or set GALLEY_API_KEY"),
+        (["a.pdf", "--model", "other"], "is not served here"),
         (["a.pdf", "--image-mode", "huge"], "must be one of tiny, small"),
     ):
         status, said = ocr(*words)
@@ -235,8 +209,140 @@ def test_a_folder_from_each_released_format_is_resumed(ocr, script, version):
 
 def test_a_folder_from_a_later_release_is_left_alone(ocr):
     ocr(put("a.pdf", document(1)))
-    Path("out/a.pdf.pages/source.json").write_text('{"version": 2}')
+    Path("out/a.pdf.pages/source.json").write_text('{"version": 3}')
     before = contents("out")
     status, said = ocr("a.pdf")
     assert (status, contents("out")) == (1, before)
     assert "Upgrade Galley" in said
+
+
+def test_the_manifest_has_every_input_and_keeps_other_runs(ocr, script):
+    ocr(put("loose.pdf", document(1)))
+    script.answers[1] = LOOP * 2
+    for name, data in {"a.pdf": document(1), "b": document(2), "c.pdf": b"", "d.txt": b"x"}.items():
+        put(f"in/{name}", data)
+    ocr("in")
+    assert statuses() == [
+        ("in/a.pdf", "done"), ("in/b", "flagged"), ("in/c.pdf", "failed"),
+        ("in/d.txt", "passed_over"), ("loose.pdf", "done"),
+    ]  # fmt: skip
+    assert manifest()[1] == {
+        "name": "in/b",
+        "source": str(Path("in/b").absolute()),
+        "status": "flagged",
+        "markdown": "in/b.md",
+        "sha256": hashlib.sha256(document(2)).hexdigest(),
+        "model": "reader",
+        "pages": 2,
+        "flagged": [{"page": 2, "outcome": "repetition", "doubts": []}],
+    }
+    Path("in/c.pdf").unlink()
+    lines = Path("out", MANIFEST).read_text().replace("\n", "\r\n")
+    Path("out", MANIFEST).write_text(f"\ufeff{lines}\r\n[1]\r\n{{")
+    ocr("in")
+    assert [name for name, _ in statuses()] == ["in/a.pdf", "in/b", "in/d.txt", "loose.pdf"]
+
+
+def test_results_whose_source_has_gone_are_reported_and_pruned_on_request(ocr, script):
+    script.answers[0] = FIGURE
+    for name in ("in/stays", "in/sub/gone", "in/edited", "in/noted", "disk/a", "other/a"):
+        put(f"{name}.pdf", document(1))
+    Path("in/linked").symlink_to("../disk")
+    ocr("in", "other", "--boxes", "--no-headers")
+    put("out/in/edited.pdf.md", b"Corrected")
+    put("out/in/noted.pdf.pages/mine.txt", b"Notes")
+    put("out/in/mine.md", b"Notes")
+    put("out/in/mine.pages/source.json", b"[]")
+    for name in ("in/sub", "disk", "other"):
+        shutil.rmtree(name)
+    for name in ("in/edited.pdf", "in/noted.pdf"):
+        Path(name).unlink()
+    before = contents("out")
+    status, said = ocr("in", "--no-headers")
+    assert (status, contents("out")) == (0, before)
+    assert said.endswith(
+        "3 results whose source has gone (--prune removes them):\n"
+        "  out/in/edited.pdf.md\n  out/in/noted.pdf.md\n  out/in/sub/gone.pdf.md\n"
+    )
+    assert ("in/sub/gone.pdf", "source_gone") in statuses()
+
+    said = ocr("in", "--no-headers", "--prune")[1]
+    assert contents("out") == {name: data for name, data in before.items() if "gone" not in name}
+    assert not Path("out/in/sub").exists() and "in/sub/gone.pdf" not in dict(statuses())
+    assert "edited.pdf.md: kept. It has been edited." in said
+    assert "noted.pdf.md: kept. out/in/noted.pdf.pages/mine.txt is not a result." in said
+    assert "gone.pdf.md: removed" in said
+
+
+def test_files_given_by_name_have_orphans_only_in_their_own_folder(ocr):
+    ocr(*(put(name, document(1)) for name in ("in/a.pdf", "in/b.pdf", "disk/c.pdf")))
+    Path("in/b.pdf").unlink()
+    shutil.rmtree("disk")
+    assert ocr("in/a.pdf", "--prune")[1].endswith("has gone:\n  out/b.pdf.md: removed\n")
+    assert statuses() == [("a.pdf", "done"), ("c.pdf", "done")]
+
+
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+def test_a_changed_file_is_read_again_after_the_archive_has_moved(ocr, script, move):
+    script.answers[1] = FIGURE
+    put("old/in/a.pdf", document(2))
+    put("old/in/z/same.pdf", document(1))
+    ocr("old/in")
+    before = contents("out/in")
+    move("old", "new")
+    put("new/in/a.pdf", document(1))
+    status, said = ocr("new/in")
+    assert (status, script.asked) == (0, [0])
+    assert Path("out/in/a.pdf.md").read_text() == joined("Page 0")
+    assert "that is now in out/in/a.pdf.pages/earlier-1" in said
+    assert contents("out/in/a.pdf.pages/earlier-1") == {
+        name: data for name, data in before.items() if name.startswith("a.pdf")
+    }
+    assert ocr("new/in") == (0, "2 of 2 files in out: 0 pages read, 2 kept from an earlier run.\n")
+
+
+def test_headers_go_and_come_back_without_reading_again(ocr, script):
+    script.answers[0] = "".join(
+        region(kind, "Page 0", (100, 100 + 200 * n, 900, 250 + 200 * n))
+        for n, kind in enumerate(["header", "title", "text", "footer"])
+    )
+    ocr(put("a.pdf", document(1)), "--no-headers")
+    assert Path("out/a.pdf.md").read_text() == joined("# Page 0\n\nPage 0")
+    assert (ocr("a.pdf")[0], script.asked) == (0, [])
+    assert Path("out/a.pdf.md").read_text() == joined("Page 0\n\n# Page 0\n\nPage 0\n\nPage 0")
+    assert not list(Path("out").rglob("edited-*"))
+
+
+def test_a_page_in_doubt_is_listed_and_drawn_and_not_read_again(ocr, script):
+    ocr(put("a.pdf", document(1)))
+    stored = Path("out/a.pdf.pages/0001.json")
+    doubt = {"status": "doubt", "kind": "missing_text", "message": "A line is missing."}
+    doubt |= {"top_left_x": 20, "top_left_y": 120, "bottom_right_x": 200, "bottom_right_y": 180}
+    page = json.loads(stored.read_text()) | {"finish_reason": "error", "outcome": "doubt"}
+    stored.write_text(json.dumps(page | {"findings": [doubt]}))
+    status, said = ocr("a.pdf", "--boxes")
+    assert (status, script.asked) == (3, [])
+    assert said.endswith("  a.pdf, page 1: in doubt. A line is missing.\n")
+    assert manifest()[0]["flagged"][0]["doubts"] == ["A line is missing."]
+    with Image.open("out/a.pdf.pages/0001-boxes.png") as boxes:
+        assert boxes.getpixel((199, 150)) == ImageColor.getrgb(overlay.FINDING_COLOURS["doubt"])
+
+
+@needs_libreoffice
+def test_an_office_file_is_converted_once(frontend, ocr, script):
+    converter = frontend.front.state.gateway.office
+    put("in/a.docx", office.docx(*(f"Page {index}" for index in range(6))))
+    with mock.patch.object(converter, "_convert", wraps=converter._convert) as convert:
+        assert ocr("in", "--boxes")[0] == 0
+        assert len(list(Path("out").rglob("*-boxes.png"))) == 6
+        Path("out/in/a.docx.pages/0005.json").unlink()
+        Path("out/in/a.docx.md").unlink()
+        assert (ocr("in")[0], script.asked, convert.call_count) == (0, [4], 1)
+    assert Path("out/in/a.docx.md").read_text() == joined(*(f"Page {index}" for index in range(6)))
+
+
+def test_without_libreoffice_only_the_office_file_fails(ocr, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    status, said = ocr(put("a.xlsx", office.xlsx("One")), put("b.pdf", document(1)))
+    assert (status, statuses()) == (1, [("a.xlsx", "failed"), ("b.pdf", "done")])
+    assert "a.xlsx: Reading XLSX needs LibreOffice (Debian's libreoffice-calc)" in said

@@ -17,11 +17,13 @@ from galley.server.gateway import Gateway
 from galley.server.guards.body import parse_json
 from galley.server.guards.fetch import too_large
 from galley.server.http.forms import is_form, read_form
+from galley.server.http.routes import ocr_pages
 from galley.server.http.state import owner_of, state_of
 from galley.server.ocr import annotations, intake
 from galley.server.ocr.schema import OcrRequest, OcrResponse, Options
 
 router = APIRouter()
+router.include_router(ocr_pages.router)
 
 _MODE_HEADER = "X-Galley-Image-Mode"
 _UPLOAD = "Upload the document as the field `file`: curl -F file=@scan.pdf."
