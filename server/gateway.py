@@ -65,7 +65,8 @@ class Gateway:
         ticket, facts = admission.TICKET.get(), self.backend.facts
         small = ticket is not None and ticket.size < SMALL_BODY
         load = functools.partial(self._load, request.owner)
-        scans = functools.partial(self._scans.read, request)
+        context = facts.max_model_len if api.generates else None
+        scans = functools.partial(self._scans.read, request, context)
         files = Attachments(
             api,
             self.limits,

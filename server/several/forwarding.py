@@ -45,6 +45,7 @@ class Forwarder:
                         await member.refresh()
                     await answer.copy(reply)
         except OSError:
+            self._deadlines.discard(deadline)
             error = unavailable(_SHUT_DOWN) if deadline.expired() else peers.model_down(member.name)
             del scope["state"]["passed_on"]
             await answer.fail(error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fcntl
 import logging
 import os
 import signal
@@ -76,6 +77,8 @@ class Front:
         stopping = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
         serving = asyncio.create_task(self._http.serve_connections())
+        # systemd-tmpfiles leaves a locked folder alone, however old its files are.
+        fcntl.flock(os.open(self._folder, os.O_RDONLY), fcntl.LOCK_SH)
         await self._state.store.open()
         logger.info("Loading %s", ", ".join(member.name for member in self._members))
         divider = Divider(len(self._members), _cores())

@@ -65,23 +65,17 @@ class Member:
         words += ["--uds", str(self.socket), "--ssl-certfile=", "--ssl-keyfile="]
         delay = FIRST_DELAY
         while True:
-            for file in (shares.need_file(self.socket), shares.share_file(self.socket)):
-                file.unlink(missing_ok=True)
-            self.process = process = spawn(words, self.name)
-            if await self._load(process, divider):
-                began = time.monotonic()
-                await self._serve(process)
-                delay = FIRST_DELAY if time.monotonic() - began > STABLE_SECONDS else delay
-            await asyncio.to_thread(process.finish)
+            try:
+                served, ending = await self._run_once(spawn(words, self.name), divider)
+            except OSError as error:  # as when there is no memory for a process
+                served, ending = 0.0, str(error)
             if self.status == "loading":
                 raise StartupError(
-                    f"{self.name} did not start, and its lines above say why. A flag outside "
-                    "`models:` in --config applies to every model."
+                    f"{self.name} did not start ({ending}), and its lines above say why. A flag "
+                    "outside `models:` in --config applies to every model."
                 )
-            code = process.returncode
-            logger.error(
-                "%s has stopped (exit code %d). Restarting it in %g s.", self.name, code, delay
-            )
+            delay = FIRST_DELAY if served > STABLE_SECONDS else delay
+            logger.error("%s has stopped (%s). Restarting it in %g s.", self.name, ending, delay)
             await asyncio.sleep(delay)
             metrics.RESTARTS.labels(self.name).inc()
             delay = min(2 * delay, LAST_DELAY)
@@ -92,6 +86,22 @@ class Member:
         if "cards" in data:
             self.facts = Facts(**data)
         return "cards" in data
+
+    async def _run_once(self, process: Process, divider: Divider) -> tuple[float, str]:
+        """For how many seconds it served, and how it ended."""
+        self.process, served = process, 0.0
+        try:
+            if await self._load(process, divider):
+                began = time.monotonic()
+                await self._serve(process)
+                served = time.monotonic() - began
+        except OSError:
+            process.kill()
+            raise
+        await asyncio.to_thread(process.finish)
+        for file in (shares.need_file(self.socket), shares.share_file(self.socket)):
+            file.unlink(missing_ok=True)
+        return served, f"exit code {process.returncode}"
 
     async def _load(self, process: Process, divider: Divider) -> bool:
         while (asked := shares.read(shares.need_file(self.socket))) is None:

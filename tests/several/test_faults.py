@@ -63,8 +63,9 @@ def test_a_model_that_cannot_start_stops_the_server(tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize(("seconds", "ending"), [(60, "data: [DONE]"), (1, "shut down before")])
 def test_sigterm_drains(tmp_path, seconds, ending):
-    flags = ["--shutdown-timeout", seconds, "--log-format", "json"]
-    with fakes(tmp_path, CHAT, EMBED, *flags) as server:
+    config = {"models": [CHAT, {"model": EMBED}], "shutdown-timeout": seconds, "log_format": "json"}
+    (tmp_path / "models.yaml").write_text(json.dumps(config))
+    with fakes(tmp_path, "--config", "models.yaml", "--root-path", "/proxy") as server:
         processes = server.descendants()
         with server.http.stream("POST", ROUTE, json={"prompt": "wait", "stream": True}) as reply:
             server.process.terminate()

@@ -27,7 +27,8 @@ def take_share(launch: Launch, model_config: Any) -> None:
         time.sleep(POLL_SECONDS)
     share = Share(**granted)
     if need.gpus:
-        launch.set("gpu_memory_utilization", share.utilization, _ORIGIN)
+        if share.utilization != need.utilization:
+            launch.set("gpu_memory_utilization", share.utilization, _ORIGIN)
         if need.devices is None and need.gpus > need.workers:
             launch.set("device_ids", share.devices, _ORIGIN)
         return
