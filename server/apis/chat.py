@@ -10,6 +10,7 @@ from galley.server.apis.base import Api
 from galley.server.apis.tools import field_of
 from galley.server.core.limits import EngineFacts, Limits
 from galley.server.core.request import ApiRequest
+from galley.server.core.types import Json
 from galley.server.guards import fields, prompts, rules
 from galley.server.guards.fields import Table, each
 from galley.server.guards.rules import elsewhere, flag, hint, label, refused
@@ -76,6 +77,9 @@ class Chat(Api):
         body = request.body
         thinking.translate(request, engine)
         conversation.translate(request)
+        if engine.takes_references and (text := _predicted_text(body)):
+            del body["prediction"]
+            request.reference, request.predicted = text, True
         if body.get("best_of") == body.get("n", 1):
             del body["best_of"]
         given: Any = body.get("response_format")
@@ -84,6 +88,16 @@ class Chat(Api):
             given |= {"type": "json_schema", "json_schema": {"schema": schema}}
         if isinstance(wrapper := field_of(given, "json_schema"), dict):
             wrapper.setdefault("name", "response")
+
+
+def _predicted_text(body: Json) -> str | None:
+    """A prediction that cannot be used stays in the body, and is reported as ignored."""
+    given = body.get("prediction")
+    if field_of(given, "type") != "content" or body.get("use_beam_search"):
+        return None
+    content = field_of(given, "content")
+    texts = [field_of(part, "text") for part in content] if isinstance(content, list) else [content]
+    return "".join(texts) if all(isinstance(text, str) for text in texts) else None
 
 
 class ChatBatch(Chat):

@@ -55,9 +55,11 @@ def from_config(words: list[str]) -> list[str]:
         raise StartupError(f"--config {path} must map flag names to values.")
     flags = []
     for name, value in values.items():
-        if value is True:
+        if value is True and name == "drafts":  # YAML reads `on` as true
+            flags += ["--drafts", "on"]
+        elif value is True:
             flags.append(f"--{name}")
-        elif value is False and name in ("mtp", "kernels"):  # YAML reads `off` as false
+        elif value is False and name in ("mtp", "drafts", "kernels"):  # and `off` as false
             flags += [f"--{name}", "off"]
         elif value is not False and value is not None:
             flags += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]

@@ -104,6 +104,8 @@ class EngineFacts:
     input_types: tuple[str, ...] = ()
     # Of `kv_transfer_params` and `ec_transfer_params`, those that have a connector to read them.
     transfers: frozenset[str] = frozenset()
+    # Whether it drafts from a text that comes with a request.
+    takes_references: bool = False
 
 
 def encoded_size(value: Any) -> int:

@@ -28,6 +28,8 @@ IGNORED = Counter("galley_ignored_fields", "Requests with a field that had no ef
 STORE_FAILURES = Counter("galley_store_failures", "Transactions that the store failed.", ["cause"])
 OCR_PAGES = Counter("galley_ocr_pages", "Pages read by /v1/ocr.", ["outcome"])
 OCR_LOOPS = Counter("galley_ocr_loops", "Generations that were stopped for repeating themselves.")
+DRAFTED_TOKENS = Counter("galley_drafted_tokens", "Draft tokens put to the model.", ["source"])
+ACCEPTED_TOKENS = Counter("galley_accepted_tokens", "Draft tokens that the model kept.", ["source"])
 BATCH_LINES = Counter("galley_batch_lines", "Lines of batches that were answered.", ["outcome"])
 BATCH_LINES_IN_FLIGHT = Gauge(
     "galley_batch_lines_in_flight",

@@ -35,6 +35,8 @@ class ApiRequest:
     repetition: Json | None = None
     # Text that the reply is expected to resemble. It is drafted from, and the model never sees it.
     reference: str | None = field(default=None, repr=False)
+    # Whether that is the client's `prediction`, whose tokens the usage counts.
+    predicted: bool = False
     # The fields that were taken out of the body, by their dotted paths.
     ignored: dict[str, Ignored] = field(default_factory=dict)
     # Values for a Responses object that replace vLLM's, such as the tools as they were sent.

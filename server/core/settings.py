@@ -75,6 +75,11 @@ class Settings:
         "auto|off|K",
         type=_mtp,
     )
+    drafts: str = _model(
+        "auto",
+        "draft from a PDF's text, a `prediction` and the prompt; auto is on for OCR (default)",
+        choices=("auto", "on", "off"),
+    )
     anchored_window: int | None = _model(
         None,
         "attend to the prompt and the last W tokens only; this changes the output",

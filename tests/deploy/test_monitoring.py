@@ -137,10 +137,17 @@ def test_the_rendered_rules_and_every_query_are_valid(tmp_path):
     assert f"SUCCESS: {len(queries) + len(CASES)} rules" in report
 
 
-def test_the_mtp_panels_show_acceptance(tmp_path):
+def test_the_draft_panels_show_acceptance(tmp_path):
     # The second position is drafted in half of the steps.
     hour = drafts((90, 120), (30, 60))
+    hour.append(counter("vllm:generation_tokens_total", 240))
+    for source, accepted, drafted in (("reference", 120, 240), ("context", 60, 240)):
+        hour.append(counter("galley_accepted_tokens_total", accepted, source=source))
+        hour.append(counter("galley_drafted_tokens_total", drafted, source=source))
+    by_source = {'{source="reference"}': 0.5, '{source="context"}': 0.25}
     expected = {
+        "Acceptance by source": by_source,
+        "Share of the output that was drafted": by_source,
         "Acceptance by draft position": {'{position="0"}': 0.75, '{position="1"}': 0.5},
         "Tokens for each drafting step": {"{}": 2},
     }

@@ -37,16 +37,22 @@ class Launch:
     checkpoint: Checkpoint
     recipe: Recipe
     pools: bool = False  # whether the model gives vectors or scores, not text
+    model_config: Any = None  # vLLM's, while the features of a model that generates are configured
     plugins: dict[str, dict[str, Any]] = field(default_factory=dict)  # enabled features' options
     stat_loggers: list[Any] = field(default_factory=list)  # vLLM StatLoggerFactory objects
     decisions: dict[str, tuple[Any, str]] = field(default_factory=dict)
 
     @property
-    def chose_mtp(self) -> bool:
-        """Whether drafting is on by our default, and not at the operator's request."""
+    def operator_speculates(self) -> bool:
+        """Whether the operator has told vLLM how to draft."""
         asked = self.given | self.recipe.engine.keys()
-        theirs = asked & {"speculative_config", "spec_method", "spec_model", "spec_tokens"}
-        return self.settings.mtp == "auto" and bool(self.args.speculative_config) and not theirs
+        return bool(asked & {"speculative_config", "spec_method", "spec_model", "spec_tokens"})
+
+    @property
+    def chose_mtp(self) -> bool:
+        """Whether MTP is on by our default, and not at the operator's request."""
+        is_on = (self.args.speculative_config or {}).get("method") == "mtp"
+        return is_on and self.settings.mtp == "auto" and not self.operator_speculates
 
     def set(self, name: str, value: Any, origin: str, *, log: bool = False) -> None:
         """Set one of vLLM's flags, overriding the operator's value, and show it in /v1/recipe."""

@@ -5,6 +5,7 @@ from galley.server.engine.features.anchored.feature import AnchoredWindow
 from galley.server.engine.features.blocker.feature import NgramBlocking
 from galley.server.engine.features.cpu.feature import Cpu
 from galley.server.engine.features.deepseek_ocr.feature import DeepseekOcrModes
+from galley.server.engine.features.drafts.feature import LookupDrafts
 from galley.server.engine.features.grammars.feature import Grammars
 from galley.server.engine.features.heartbeat.feature import Heartbeat
 from galley.server.engine.features.image_limit.feature import ImageLimit
@@ -22,6 +23,7 @@ FEATURES: tuple[Feature, ...] = (
     Mtp(),  # after the two above, which can rule it out
     KeyPool(),  # after MTP, whose drafts need a fix from it
     Grammars(),
+    LookupDrafts(),  # after MTP, which it joins, and around the grammars, which check its drafts
     Sampling(),
     Yielding(),
     Heartbeat(),

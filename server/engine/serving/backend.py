@@ -59,7 +59,7 @@ class Backend:
         self.handlers = Handlers(launch, engine, self.facts)
         self.model_names = self.handlers.names
         self.can_chat = self.handlers.renderer.can_chat
-        self.takes_references = "drafts" in launch.plugins
+        self.takes_references = self.facts.takes_references
 
         self.chat = Endpoint(self._chat, (ChatCompletionRequest,))
         self.chat_batch = Endpoint(self._chat_batch, (BatchChatCompletionRequest,))
@@ -224,6 +224,7 @@ def _facts(launch: Launch, engine: Engine) -> EngineFacts:
         max_images=media.get("image") or media.get("vision_chunk") or 0,
         has_thinking_budget=thinking is not None and thinking.enabled,
         template_words=frozenset(re.findall(r"\w+", template)),
+        takes_references=engine.takes_references,
         transfers=frozenset(name for name, config in connectors.items() if config is not None),
     )
 

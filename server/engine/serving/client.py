@@ -29,6 +29,7 @@ class Engine(AsyncLLM):
         self._admit = [functools.partial(feature.check_request, launch) for feature in FEATURES]
         self._ended: str | None = None
         self._grammars = Verdicts(self.engine_core) if "grammars" in launch.plugins else None
+        self.takes_references = "drafts" in launch.plugins and self.renderer.tokenizer is not None
         self._submitting: dict[str, OnSequence] = {}
         outputs: OutputProcessor = self.output_processor
         self._stock_register = patch(outputs, "add_request", self._register)

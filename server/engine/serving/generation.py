@@ -17,8 +17,9 @@ from galley.server.core.custom_tools import GRAMMAR
 from galley.server.core.errors import IMAGE_CACHE_MISS, ApiError, invalid
 from galley.server.core.request import ApiRequest
 from galley.server.engine.base.patching import patch
+from galley.server.engine.features.drafts import references
 from galley.server.engine.features.grammars.frontend import as_api_error
-from galley.server.engine.serving import errors
+from galley.server.engine.serving import errors, threads
 from galley.server.engine.serving.client import Engine
 from galley.server.engine.serving.output import decoding, logprobs, stopping
 from galley.server.engine.serving.output.chunks import Chunks
@@ -60,6 +61,7 @@ class Generation:
             await self._check(prompt, params)
             if params.structured_outputs is not None and self._may_answer_at_once(prompt):
                 options["reasoning_ended"] = True
+            params = await self._with_reference(params)
             queue = await engine.submit(request_id, prompt, params, self._watch, **options)
             if stream is not None:
                 stream.start_keep_alives()
@@ -83,6 +85,14 @@ class Generation:
         finally:
             if queue is not None and not finished and not engine.errored:
                 await engine.abort(queue.request_id, internal=True)
+
+    async def _with_reference(self, params: SamplingParams) -> SamplingParams:
+        engine, request = self._engine, self.request
+        if not (request.reference and engine.takes_references):
+            return params
+        tokenizer, model = engine.renderer.tokenizer, engine.model_config
+        encoded = await threads.run(references.encode, request.reference, tokenizer, model)
+        return references.attach(params, encoded, counted=request.predicted)
 
     def _may_answer_at_once(self, prompt: Any) -> bool:
         ids, chat = prompt.get("prompt_token_ids") or [], self.request.prompt_field != "prompt"

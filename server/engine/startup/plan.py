@@ -65,7 +65,9 @@ def make_launch(words: list[str], ours: argparse.ArgumentParser, settings: Setti
         sharing.take_share(launch, model_config)
     if model_config.runner_type == "pooling":
         return _for_pooling(launch)
+    launch.model_config = model_config
     _configure(launch, for_any_model=False)
+    launch.model_config = None  # With a checkpoint's own code in it, it cannot be unpickled.
     enter(launch)
     _settle_parsers(launch, model_config)
     recipe = launch.recipe

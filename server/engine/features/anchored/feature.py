@@ -43,7 +43,7 @@ class AnchoredWindow(Feature):
     def check_config(self, launch: Launch, config: Any) -> None:
         model = config.model_config
         if self.name in launch.plugins:
-            _refuse(launch, [*_in_model(config), *_in_engine(config)])
+            _refuse(launch, [*_in_model(config), *_in_engine(launch, config)])
         elif model.rswa_window is not None:
             raise StartupError(
                 f"This model's config sets rswa_window to {model.rswa_window}, with which vLLM may "
@@ -139,7 +139,7 @@ def _in_model(vllm_config: Any) -> Iterator[str]:
         yield f"its kernel takes heads of up to {MAX_GPU_HEAD_SIZE}, not {model.get_head_size()}"
 
 
-def _in_engine(vllm_config: Any) -> Iterator[str]:
+def _in_engine(launch: Launch, vllm_config: Any) -> Iterator[str]:
     cache, parallel = vllm_config.cache_config, vllm_config.parallel_config
     dtype = str(vllm_config.model_config.dtype).removeprefix("torch.")
     if current_platform.is_cuda() and dtype not in ("float16", "bfloat16"):
@@ -150,7 +150,7 @@ def _in_engine(vllm_config: Any) -> Iterator[str]:
         yield f"it needs a --block-size that is a multiple of 16, not {cache.block_size}"
     conflicts = {
         "prefix caching": cache.enable_prefix_caching,
-        "speculative decoding": vllm_config.speculative_config,
+        "speculative decoding": vllm_config.speculative_config and "drafts" not in launch.plugins,
         "a KV connector or KV offloading": (
             cache.kv_offloading_size
             or getattr(vllm_config.kv_transfer_config, "kv_connector", None)

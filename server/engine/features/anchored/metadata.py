@@ -24,10 +24,8 @@ class AnchoredMetadata(TritonAttentionMetadata):
 class AnchoredBuilder(TritonAttentionMetadataBuilder):
     """The parent's `build_for_cudagraph_capture` and `build_for_drafting` both call `build`."""
 
-    # A graph recorded on single tokens holds no prefill launch, so it must replay nothing else.
-    _cudagraph_support: ClassVar[AttentionCGSupport] = (
-        AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
-    )
+    # A graph recorded on single tokens holds no prefill launch, so each length needs its own.
+    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         super().__init__(*args, **keywords)

@@ -4,7 +4,7 @@ from typing import Any
 from galley.recipes import Blocker
 from galley.recipes.extras import BLOCKER_KEYS
 from galley.server.core.errors import StartupError, invalid
-from galley.server.engine.base.feature import Feature, Options
+from galley.server.engine.base.feature import Feature, Options, enabled
 from galley.server.engine.base.launch import Launch
 from galley.server.engine.features.blocker import PROCESSOR
 from galley.server.engine.features.blocker.request import DEFAULT_WINDOW, RuleError, read_rule
@@ -36,7 +36,8 @@ class NgramBlocking(Feature):
     def check_config(self, launch: Launch, config: Any) -> None:
         if self.name not in launch.plugins:
             return
-        if config.speculative_config is not None and not config.use_v2_model_runner:
+        others = config.speculative_config is not None and "drafts" not in launch.plugins
+        if others and not config.use_v2_model_runner:
             raise StartupError(
                 "The n-gram blocker cannot run together with speculative decoding on vLLM's V1 "
                 "model runner, which is the one in use here (a CPU, VLLM_USE_V2_MODEL_RUNNER=0, or "
@@ -64,6 +65,12 @@ class NgramBlocking(Feature):
             read_rule(given, launch.recipe.vocab_size)
         except RuleError as error:
             raise invalid(str(error), param=f"vllm_xargs.{error.key}") from None
+
+    def install_worker(self, options: Options) -> None:
+        if "drafts" in enabled():
+            from . import v1
+
+            v1.install()
 
     def report(self, worker: Any, options: Options) -> dict[str, Any]:
         from .processors import report

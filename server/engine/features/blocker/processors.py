@@ -1,5 +1,6 @@
 """A logits processor for each model runner. The frontend imports this too, without Triton."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -87,6 +88,7 @@ class V1Blocker(v1.LogitsProcessor):
         self.implementation, self.block = _implementation(device)
         self.requests: dict[int, tuple[Rule, list[int]]] = {}  # by row; the lists are live
         self.rules: torch.Tensor | None = None
+        self.drafts: list[list[int]] = []  # by row, during a step that verifies any
 
     @override
     def is_argmax_invariant(self) -> bool:
@@ -104,16 +106,34 @@ class V1Blocker(v1.LogitsProcessor):
 
     @override
     def apply(self, logits: torch.Tensor) -> torch.Tensor:
+        """A row for each request: the one after its draft, if it has any."""
         if not self.requests:
             return logits
-        rows = len(logits)
-        if self.rules is None or len(self.rules) != rows:
-            rules = np.zeros((rows, RULE_WIDTH), np.int32)
+        if self.rules is None or len(self.rules) != len(logits):
+            rules = np.zeros((len(logits), RULE_WIDTH), np.int32)
             for row, (rule, _) in self.requests.items():
                 rules[row] = rule.packed()
             self.rules = _upload(rules, self.device)
+        windows = {
+            row: output[-rule.window :] + (self.drafts[row] if self.drafts else [])
+            for row, (rule, output) in self.requests.items()
+        }
+        return self._ban(logits, self.rules, windows)
 
-        windows = {row: output[-rule.window :] for row, (rule, output) in self.requests.items()}
+    def apply_to_drafts(self, logits: torch.Tensor) -> torch.Tensor:
+        """A row for each draft token, which sees the draft up to that token."""
+        rules, windows = np.zeros((len(logits), RULE_WIDTH), np.int32), {}
+        starts = [0, *itertools.accumulate(map(len, self.drafts))]
+        for request, (rule, output) in self.requests.items():
+            for depth, row in enumerate(range(starts[request], starts[request + 1])):
+                rules[row] = rule.packed()
+                windows[row] = output[-rule.window :] + self.drafts[request][:depth]
+        return self._ban(logits, _upload(rules, self.device), windows) if windows else logits
+
+    def _ban(
+        self, logits: torch.Tensor, rules: torch.Tensor, windows: dict[int, list[int]]
+    ) -> torch.Tensor:
+        rows = len(logits)
         tokens = np.zeros((rows, max(1, *map(len, windows.values()))), np.int32)
         bounds = np.zeros((2, rows), np.int32)
         for row, window in windows.items():
@@ -121,9 +141,7 @@ class V1Blocker(v1.LogitsProcessor):
             bounds[1, row] = len(window)
         zeros, ends = _upload(bounds, self.device)
         slots = torch.arange(rows, device=self.device)
-        history = History(
-            self.rules, _upload(tokens, self.device), zeros, ends, slots, zeros, zeros
-        )
+        history = History(rules, _upload(tokens, self.device), zeros, ends, slots, zeros, zeros)
         self.block(logits, history)
         return logits
 

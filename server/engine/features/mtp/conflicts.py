@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from vllm import envs
-from vllm.triton_utils import HAS_TRITON
-
 from galley.server.core import attempt
+from galley.server.engine.base import speculation
 from galley.server.engine.base.launch import Launch
+from galley.server.engine.base.speculation import v2_runner
 from galley.server.engine.features.mtp.draft import Draft
 
 # Config keys that the draft is built from, too.
@@ -18,20 +17,7 @@ _SHAPE = re.compile(
 )
 # vLLM looks for these in the draft's path, and lets them override method="mtp".
 _OTHER_DRAFTS = re.compile(r"eagle-|eagle3|dflash|dspark", re.IGNORECASE)
-_FLAGS = (
-    "kv_sharing_fast_prefill",
-    "enable_trace_replay",
-    "enable_dbo",
-    "use_replayssm",
-    "hf_config_path",  # reaches only the target
-)
 _TARGET_ONLY = ("sharded_state", "runai_streamer_sharded", "tensorizer")
-
-
-def v2_runner() -> bool:
-    """Predicts vLLM's choice before its config exists. Flags that would change it are conflicts."""
-    forced = envs.VLLM_USE_V2_MODEL_RUNNER
-    return bool(HAS_TRITON if forced is None else forced)
 
 
 def with_any_mtp(launch: Launch, draft: Draft) -> Iterator[str]:
@@ -67,14 +53,9 @@ def with_our_config(launch: Launch, k: int) -> Iterator[str]:
     args = launch.args
     if attempt.current and attempt.current.mtp_failure:
         yield f"the start with it failed: {attempt.current.mtp_failure}"
-    for name in (*_FLAGS, "watermark_config"):
-        if getattr(args, name):
-            yield f"it cannot be combined with --{name.replace('_', '-')}"
-    if args.ubatch_size > 1:
-        yield "it cannot be combined with --ubatch-size"
-    rows = (args.max_num_seqs or 0) * (k + 1)
-    if args.enable_lora and (args.max_num_batched_tokens or rows) < rows:
-        yield f"with --enable-lora it needs --max-num-batched-tokens of at least {rows}"
+    yield from speculation.conflicts(launch, k)
+    if args.hf_config_path:  # It reaches only the target.
+        yield "it cannot be combined with --hf-config-path"
     if args.load_format in _TARGET_ONLY:
         yield f"--load-format {args.load_format} reads a saved target, which holds no draft"
     sharded = args.decode_context_parallel_size * args.prefill_context_parallel_size > 1

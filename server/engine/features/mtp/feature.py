@@ -10,6 +10,7 @@ from galley.server.core.errors import StartupError
 from galley.server.engine.base.feature import Feature, Options
 from galley.server.engine.base.launch import Launch
 from galley.server.engine.base.patching import patch, wrap
+from galley.server.engine.base.speculation import v2_runner
 from galley.server.engine.features.mtp import conflicts, counts, draft, schedule
 from galley.server.engine.features.mtp.draft import Draft, NoDraft
 from galley.server.engine.features.mtp.monitor import AcceptanceMonitor
@@ -135,7 +136,7 @@ def _use_our_config(launch: Launch, k: int, origin: str) -> None:
     config: dict[str, Any] = {"method": "mtp", "num_speculative_tokens": k}
     # Replicas must agree on k, V1 would give up its full graphs, and a draft of several layers
     # always runs them all.
-    if conflicts.v2_runner() and args.data_parallel_size == 1 and min(found.layers, k) == 1:
+    if v2_runner() and args.data_parallel_size == 1 and min(found.layers, k) == 1:
         # A recurrent state is kept in another form while drafting, so there k stays above 0.
         ranges = schedule.by_batch_size(k, args.max_num_seqs, may_stop=not found.recurrent)
         if ranges:
@@ -165,7 +166,7 @@ def _enable(launch: Launch, found: Draft, config: dict[str, Any], origin: str) -
     # With k = 1 there is no step to advance, and context parallelism lays out slots differently.
     sharded = args.decode_context_parallel_size * args.prefill_context_parallel_size > 1
     steps = k > 1 and found.layers == 1 and not sharded
-    on_gpu = conflicts.v2_runner() and current_platform.is_cuda_alike()
+    on_gpu = v2_runner() and current_platform.is_cuda_alike()
     _support_drafts(launch, step_advance=steps and on_gpu and launch.settings.kernels)
 
 

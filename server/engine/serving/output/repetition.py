@@ -24,6 +24,10 @@ class Detector:
         self._tail = bytearray()
         self._fed = 0
 
+    @property
+    def tokens_to_check(self) -> int:
+        return CHECK_EVERY - self._fed % CHECK_EVERY
+
     def feed(self, new_token_ids: Sequence[int]) -> bool:
         """Take the tokens generated since the last call; true if the output now loops.
 

@@ -55,11 +55,17 @@ def _read(state: Any, request: Any, parsed: Reply) -> None:
 
 def _watch_for_loops(state: Any, settings: Json) -> None:
     """A loop is reported as a stop string, so that vLLM ends, frees and counts the request."""
-    feed = Detector(**settings).feed
+    detector = Detector(**settings)
     detokenizer: BaseIncrementalDetokenizer = state.detokenizer
 
     def watched(token_ids: list[int], stopped: bool) -> str | None:
-        stop: str | None = update(token_ids, stopped)
-        return LOOP if stop is None and not stopped and feed(token_ids) else stop
+        # A step with drafts may pass a check. vLLM drops the tokens that are not read here.
+        due = detector.tokens_to_check
+        now, rest = token_ids[:due], token_ids[due:]
+        ends = stopped and not rest
+        stop: str | None = update(now, ends)
+        if stop is None and not ends and detector.feed(now):
+            return LOOP
+        return watched(rest, stopped) if rest and stop is None else stop
 
     update = patch(detokenizer, "update", watched)

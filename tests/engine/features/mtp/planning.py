@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from galley.server.cli.serve import make_parser
 from galley.server.core.settings import Settings
-from galley.server.engine.features.mtp import conflicts
+from galley.server.engine.base import speculation
 from galley.server.engine.startup import plan
 
 
@@ -18,7 +18,7 @@ def decide(folder, *flags, runner="V2"):
     ours, words = parser.parse_known_args([str(folder), *flags])
     with (
         mock.patch.dict(os.environ, VLLM_USE_V2_MODEL_RUNNER="1" if runner == "V2" else "0"),
-        mock.patch.object(conflicts, "HAS_TRITON", runner == "V2"),
+        mock.patch.object(speculation, "HAS_TRITON", runner == "V2"),
         mock.patch.multiple(plan, enter=mock.DEFAULT, _settle_parsers=mock.DEFAULT),
     ):
         return plan.make_launch(words, parser, Settings.from_args(ours))
