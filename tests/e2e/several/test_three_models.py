@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -24,8 +25,10 @@ ORCHARD = "The orchard sold forty barrels of apples last autumn."
 
 
 @pytest.fixture(scope="module")
-def server():
-    with serve(GRANITE, MINILM, SMOLLM, "--enforce-eager", "--api-key", KEY, api_key=KEY) as server:
+def server(tmp_path_factory):
+    log = Path(os.environ.get("SERVER_LOGS", tmp_path_factory.mktemp("logs")), "three.log")
+    flags = ["--enforce-eager", "--api-key", KEY]
+    with serve(GRANITE, MINILM, SMOLLM, *flags, api_key=KEY, log=log) as server:
         yield server
 
 
