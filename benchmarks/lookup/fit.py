@@ -26,7 +26,7 @@ from support import ROOT
 NATS = math.log(2) / 4  # in a point of a score
 BEST, OTHERS = 16, 16  # voters kept for each token: the best, and a sample of the rest
 TOKENS_A_CASE = 1200
-SMOOTHNESS, DECAY = 2.0, 0.02
+SMOOTHNESS, DECAY = 20.0, 0.1
 ORDERED = ("run", "near count", "far count", "anchor", "cursor")
 HEADER = '''"""Weights of the scores: the reference's, then those of the request's own tokens.
 

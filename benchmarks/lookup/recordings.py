@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from PIL import Image
 from tokenizers import Tokenizer
 
 from galley.kernels import lookup_draft as op
@@ -31,6 +32,14 @@ class Page(NamedTuple):
     as_scan: Case
 
 
+def prepare(pdf: Path) -> tuple[Image.Image, str, str]:
+    """The first page, its reference, and the reference that it would have with no layer."""
+    drawn = jobs.PageRef(pdf, 0, DPI, 10**8).draw(layer=True)
+    area = Box(0, 0, *drawn.image.size)
+    full, bare = (references.write("doctags", layer, area) for layer in (drawn.layer, None))
+    return drawn.image, full, bare
+
+
 def load(pdfs: Path, replies: Path) -> list[Page]:
     """The first page of each PDF that has a reply: NAME.json, a chat reply with `token_ids`."""
     tokenizer = Tokenizer.from_file(hf_hub_download(GRANITE, "tokenizer.json"))
@@ -38,9 +47,7 @@ def load(pdfs: Path, replies: Path) -> list[Page]:
     for pdf in sorted(pdfs.rglob("*.pdf")):
         if (path := replies / pdf.relative_to(pdfs).with_suffix(".json")).exists():
             (choice,) = json.loads(path.read_text())["choices"]
-            drawn = jobs.PageRef(pdf, 0, DPI, 10**8).draw(layer=True)
-            area = Box(0, 0, *drawn.image.size)
-            texts = (references.write("doctags", layer, area) for layer in (drawn.layer, None))
+            _, *texts = prepare(pdf)
             encoded = (tokenizer.encode(text, add_special_tokens=False).ids for text in texts)
             cases = (case(choice["token_ids"], ids) for ids in encoded)
             pages.append(Page(pdf.stem, choice["finish_reason"] == "stop", *cases))

@@ -25,7 +25,7 @@ _HALF, _HALF_MASK = tl.constexpr(scores.HALF), tl.constexpr((1 << scores.HALF) -
 _REACH, _LAGS = tl.constexpr(scores.REACH), tl.constexpr(scores.LAGS)
 _FAR, _FROM_ANCHOR = tl.constexpr(scores.FAR), tl.constexpr(scores.FROM_ANCHOR)
 _FROM_CURSOR, _TABLE_WIDTH = tl.constexpr(scores.FROM_CURSOR), tl.constexpr(scores.WIDTH)
-_FOLLOW, _LOST = tl.constexpr(scores.FOLLOW), tl.constexpr(scores.LOST)
+_LOST = tl.constexpr(scores.LOST)
 _BEHIND, _RESUME = tl.constexpr(scores.BEHIND), tl.constexpr(scores.RESUME)
 
 # A voter's key is its score, then its rank among equals, then two facts about its agreement. So
@@ -143,7 +143,7 @@ def _draft(  # type: ignore[no-untyped-def]
     tl.store(states_ptr + _CALLS, calls + 1)
 
     elsewhere = calls // 2 % (length // _WINDOW + 1) * _WINDOW - _MAX_DRAFT
-    first = tl.where((end - anchor_time > _LOST) & (calls % 2 == 1), elsewhere, cursor - _BEHIND)
+    first = tl.where((end - anchor_time > _LOST) & (calls % 2 == 1), elsewhere, anchor - _BEHIND)
     first = tl.maximum(tl.minimum(first, length - _WINDOW), -_MAX_DRAFT)
     own_first = end - 1 - _WINDOW
     lanes = tl.arange(0, _WINDOW)
@@ -180,12 +180,12 @@ def _draft(  # type: ignore[no-untyped-def]
         )
         best, own_best = tl.max(keys, 0), tl.max(own_keys, 0)
 
-        follow = ((best & _MATCHES) != 0) & (_score(best) >= _FOLLOW)
+        follow = (best & _MATCHES) != 0
         cursor = tl.where(follow, first + _lane(best), cursor)
         cursor_time = tl.where(follow, time, cursor_time)
         follow &= (best & _MATCHES_LONG) != 0
         anchor, anchor_time = tl.where(follow, cursor, anchor), tl.where(follow, time, anchor_time)
-        follow = ((own_best & _MATCHES) != 0) & (_score(own_best) >= _FOLLOW)
+        follow = (own_best & _MATCHES) != 0
         own_cursor = tl.where(follow, own_first + _lane(own_best) - _WINDOW, own_cursor)
         own_time = tl.where(follow, time, own_time)
         saved_ptr = states_ptr + count * _MARKS

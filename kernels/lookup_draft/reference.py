@@ -166,7 +166,7 @@ def _vote(window: Window, source: int, marks: list[int], time: int) -> Votes:
     if len(points):
         best = points.argmax()
         agreement = entries[0][best]
-        if agreement & 1 and points[best] >= scores.FOLLOW:
+        if agreement & 1:
             marks[cursor : cursor + 2] = int(places[best]), time
             if agreement == scores.LONG_MATCH and not source:
                 marks[op.ANCHOR : op.ANCHOR + 2] = int(places[best]), time
@@ -174,8 +174,8 @@ def _vote(window: Window, source: int, marks: list[int], time: int) -> Votes:
 
 
 def _first_place(length: int, marks: list[int], time: int, calls: int) -> int:
-    """Where the reference's window starts: behind the cursor, or anywhere in turn when lost."""
-    first = marks[op.CURSOR] - scores.BEHIND
+    """Where the reference's window starts: behind the anchor, or anywhere in turn when lost."""
+    first = marks[op.ANCHOR] - scores.BEHIND
     if time - marks[op.ANCHOR_TIME] > scores.LOST and calls % 2:
         first = calls // 2 % (length // op.WINDOW + 1) * op.WINDOW - op.MAX_DRAFT
     return max(min(first, length - op.WINDOW), -op.MAX_DRAFT)

@@ -2,7 +2,7 @@
 
 Its agreement is a mask whose bit `b` is set if the token `b` before the place is the token `b`
 before the latest. The entries are for each half of that mask, and for how far the place is from the
-source's cursor and from its anchor. The cursor follows any fair match. The reference's anchor
+source's cursor and from its anchor. The cursor follows the best match. The reference's anchor
 follows only long ones, so that markup does not carry it off; that of the request's own tokens is
 their end. A score of 0 weighs as much as the vote for "none of these".
 """
@@ -20,10 +20,9 @@ NEAR, FAR, FROM_ANCHOR = 0, 1 << HALF, 2 << HALF
 FROM_CURSOR = FROM_ANCHOR + 2 * REACH
 WIDTH = FROM_CURSOR + LAGS * 2 * REACH
 
-FOLLOW = -4  # the least score that moves a cursor
 LONG_MATCH = (1 << HALF) - 1  # the agreement that moves the anchor
 LOST = 32  # after so many tokens without one, every other call looks in another window
-BEHIND = 1024  # places of the window that lie before the cursor
+BEHIND = 1024  # places of the window that lie before the anchor
 RESUME = 8  # so many places from the cursor vote even if they agree with nothing
 
 _DISTANCES = [-1023, -512, -256, -128, -64, -32, -16, -8, 0, 1, 2, 3, 5, 9, 17, 33, 65, 129, 257]

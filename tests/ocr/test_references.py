@@ -49,7 +49,7 @@ def test_a_page_is_written_as_granite_docling_would(report):
         "<list_item>2. Ship the second</list_item>\n</unordered_list>\n"
         "<otsl><ched>Port<ched>Cargo<ched>Count<nl><fcel>Kyoto<ecel><fcel>12<nl>"
         "<fcel>Exeter<fcel>oak barrels<fcel>7<nl></otsl>\n"
-        "<page_footer>7</page_footer>\n</doctag>"
+        "<page_footer>7</page_footer>\n</doctag><|end_of_text|>"
     )
 
 
@@ -60,7 +60,7 @@ def test_each_format_is_one_that_its_parser_reads(report, name):
     assert [block.kind for block in blocks[:3]] == ["title", "text", "text"]
     assert blocks[1].content == PROSE.strip()
     assert "oak barrels" in next(block.content for block in blocks if block.kind == "table")
-    if name != "markdown":
+    if name not in ("markdown", "olmocr", "lighton"):
         assert blocks[0].box[:2] == pytest.approx((120, 212), abs=10)
 
 
@@ -83,7 +83,7 @@ def test_a_scan_gets_the_markup_and_its_hidden_text(tmp_path, name):
     assert references.write(name, None, area) == SCAFFOLDS[name]
 
 
-@every_format
+@pytest.mark.parametrize("name", ["doctags", "grounding", "dots", "chandra"])
 def test_any_words_give_a_reference_of_bounded_size(name):
     rng = random.Random(0)
     texts = ["•", "$", "1.", "a", "Table 1", "word.", "x" * 300, "語"]

@@ -16,6 +16,8 @@ BULLET = re.compile(r"[·•◦▪‣■●○□➢►*–-](?: |$)")
 _NUMBER = re.compile(r"(?:[(\[]?(?:\d{1,3}|[a-z]|[ivx]{2,4})[)\]]|(?:\d{1,2}|[a-z])\.)(?: |$)")
 _SECTION = re.compile(r"(?:\d{1,2}|[A-Z]|[IVX]{2,4})(?:\.\d{1,2})*\.?(?: |$)")
 _CAPTION = re.compile(r"(?:fig\.|figure|table) ?[\dIVX]", re.IGNORECASE)
+_LOOSE_MARK = re.compile(r" (?=[,:;])")
+_TITLE = re.compile(r"[\d. ]*[^\W\d]")
 _STOPS = (*".:;?!", '."', ".”", ".)")
 
 
@@ -32,7 +34,7 @@ class Block:
 
     @property
     def text(self) -> str:
-        return spelled(self.words)
+        return _LOOSE_MARK.sub("", spelled(self.words))
 
     def add(self, other: "Block") -> None:
         self.words += other.words
@@ -69,26 +71,28 @@ def labelled(blocks: list[Block], size: Size) -> list[Block]:
 
 
 def _lines(words: Sequence[Word]) -> Iterator[Block]:
-    line = None
+    above = line = None
     for _, group in groupby(words, lambda word: word.line):
         own = list(group)
         em = max(statistics.median_high(word.size for word in own), 1)
         part = Block(own, around([word.box for word in own]), em)
-        if line and _goes_on(line, part):
+        if line and _goes_on(above, line, part):
             line.add(part)
             continue
         if line:
             yield line
-        line = part
+        above, line = line, part
     if line:
         yield line
 
 
-def _goes_on(line: Block, part: Block) -> bool:
+def _goes_on(above: Block | None, line: Block, part: Block) -> bool:
     """Whether the gap between them follows a list's marker, or is a wide space in a sentence."""
     gap = (part.box.left - line.box.right) / part.size
     if abs(_pitch(line, part)) > 0.5 or gap < 0:
         return False
+    if above and len(above.words) > 4 and gap < 3 and 0.8 < _pitch(above, part) < 1.5:
+        return above.box.left < line.box.right and part.box.left < above.box.right
     if len(line.words) > 1:
         return gap < 1.6 and len(line.words) + len(part.words) > 6 and part.words[0].text.isalpha()
     first = line.words[0].text
@@ -110,7 +114,7 @@ def _continues(block: Block, before: Block, line: Block, usual_pitch: float) -> 
         return False
     if block.lines > 1:
         usual_pitch = (block.box.height / em - 1) / (block.lines - 1)
-    if first.text[0].islower() and not stopped:
+    if first.text[0].islower() and not before.words[-1].text.endswith("."):
         return pitch < 1.6 * usual_pitch
     if pitch > 1.15 * usual_pitch:
         return False
@@ -118,7 +122,8 @@ def _continues(block: Block, before: Block, line: Block, usual_pitch: float) -> 
         return False
     indent, room = line.box.left - before.box.left, line.box.right - before.box.right
     centred = abs(indent + room) < em < abs(indent)
-    if not centred and max(room, block.box.right - before.box.right) > first.box.width + 2 * em:
+    slack = 2 * em if stopped else max(2 * em, block.box.width / 3)
+    if not centred and max(room, block.box.right - before.box.right) > first.box.width + slack:
         return False
     return not (stopped and block.lines > 1 and abs(indent) > 0.6 * em)
 
@@ -136,7 +141,7 @@ def _kind(block: Block, height: int, body_font: int, body_size: int) -> Kind:
     if _CAPTION.match(text):
         return "caption"
     stands_out = larger or all(word.font != body_font for word in block.words)
-    short = block.lines <= 2 + larger and len(block.words) < 20 and not text.endswith(".")
-    if stands_out and short and block.size > 0.92 * body_size and not BULLET.match(text):
+    short = block.lines <= 2 + larger and len(block.words) < 14 and not text.endswith((".", ","))
+    if stands_out and short and block.size > 0.92 * body_size and _TITLE.match(text):
         return "heading"
     return "item" if _is_item(block) else "text"

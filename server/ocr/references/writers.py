@@ -1,16 +1,20 @@
 """Writes a page's blocks as a model of each output format would."""
 
+import html
+import json
 import re
 from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 
 from galley.server.documents.geometry import Size
+from galley.server.ocr.parsers.dots import PATCH
 from galley.server.ocr.references.layout import BULLET, Block, Kind
 
 # What a model's box adds to the words' own, in ems: left, top, right and bottom.
 Margins = tuple[float, float, float, float]
-_DOCTAGS_MARGINS: Margins = (0.03, -0.1, 0.28, 0)
-_GROUNDING_MARGINS: Margins = (0.21, 0.23, 0.04, 0)
+_DOCTAGS_MARGINS: Margins = (0.06, 0.08, 0.04, 0.08)
+_MARGINS: Margins = (0.21, 0.23, 0.04, 0)  # DeepSeek-OCR's, and a guess for other models.
 
 _TAGS: dict[Kind, str] = {
     "text": "text",
@@ -22,6 +26,15 @@ _TAGS: dict[Kind, str] = {
     "table": "otsl",
 }
 _LABELS: dict[Kind, str] = {"heading": "sub_title", "caption": "image_caption", "table": "table"}
+_CATEGORIES: dict[Kind, str] = {
+    "text": "Text",
+    "heading": "Section-header",
+    "item": "List-item",
+    "caption": "Caption",
+    "header": "Page-header",
+    "footer": "Page-footer",
+    "table": "Table",
+}
 _PLAIN = str.maketrans({"’": "'", "‘": "'", "“": '"', "”": '"', "–": "-", "—": "-"})
 _INNER_HYPHEN = re.compile(r"(?<=[a-zA-Z])-(?=\w)")
 
@@ -33,7 +46,7 @@ def doctags(blocks: list[Block], size: Size) -> str:
         parts.append(
             f"<unordered_list>{elements}</unordered_list>\n" if kind == "item" else elements
         )
-    return f"<doctag>{''.join(parts)}</doctag>"
+    return f"<doctag>{''.join(parts)}</doctag><|end_of_text|>"
 
 
 def grounding(blocks: list[Block], size: Size) -> str:
@@ -46,7 +59,7 @@ def grounding(blocks: list[Block], size: Size) -> str:
                 text = _INNER_HYPHEN.sub("- ", text)
             if block.kind == "caption":
                 text = f"<center>{text} </center>"
-            box = _corners(block, size, 999, _GROUNDING_MARGINS)
+            box = _corners(block, size, (999, 999))
             parts.append(f"<|ref|>{label}<|/ref|><|det|>[{box}]<|/det|>\n{text}")
     return "  \n\n".join(parts)
 
@@ -54,7 +67,7 @@ def grounding(blocks: list[Block], size: Size) -> str:
 def det(blocks: list[Block], size: Size) -> str:
     labels = _LABELS | {"heading": "title", "header": "header", "footer": "footer"}
     return "\n".join(
-        f"<|det|>{labels.get(block.kind, 'text')} {_corners(block, size, 999, _GROUNDING_MARGINS)}"
+        f"<|det|>{labels.get(block.kind, 'text')} {_corners(block, size, (999, 999))}"
         f"<|/det|>{_html(block) if block.rows else block.text}"
         for block in blocks
     )
@@ -64,11 +77,37 @@ def markdown(blocks: list[Block], size: Size) -> str:
     return "\n\n".join(map(_markdown, blocks))
 
 
+def dots(blocks: list[Block], size: Size) -> str:
+    width, height = (round(side / PATCH) * PATCH for side in size)
+    cells = [
+        {"bbox": _corners(block, size, (width, height)), "category": _CATEGORIES[block.kind]}
+        | {"text": _markdown(block)}
+        for block in blocks
+    ]
+    return json.dumps(cells, ensure_ascii=False)
+
+
+def chandra(blocks: list[Block], size: Size, scale: int) -> str:
+    parts = []
+    for block in blocks:
+        box = " ".join(map(str, _corners(block, size, (scale, scale))))
+        label = _CATEGORIES[block.kind].title().replace("List-Item", "List-Group")
+        tag, text = "h2" if block.kind == "heading" else "p", html.escape(block.text, quote=False)
+        inner = _html(block) if block.rows else f"<{tag}>{text}</{tag}>"
+        parts.append(f'<div data-bbox="{box}" data-label="{label}">{inner}</div>')
+    return "\n".join(parts)
+
+
 WRITERS: dict[str, Callable[[list[Block], Size], str]] = {
     "doctags": doctags,
     "grounding": grounding,
     "det": det,
     "markdown": markdown,
+    "olmocr": markdown,
+    "lighton": markdown,
+    "dots": dots,
+    "chandra": partial(chandra, scale=1024),
+    "chandra-2": partial(chandra, scale=1000),
 }
 
 
@@ -82,7 +121,9 @@ def _element(block: Block, size: Size) -> str:
         )
     elif block.kind == "item":
         text = _with_bullet(text, "· ")
-    places = "".join(f"<loc_{place}>" for place in _corners(block, size, 500, _DOCTAGS_MARGINS))
+    places = "".join(
+        f"<loc_{place}>" for place in _corners(block, size, (500, 500), _DOCTAGS_MARGINS)
+    )
     tag = _TAGS[block.kind]
     return f"<{tag}>{places}{text.translate(_PLAIN)}</{tag}>\n"
 
@@ -102,10 +143,10 @@ def _with_bullet(text: str, bullet: str) -> str:
     return bullet + text[found.end() :] if (found := BULLET.match(text)) else text
 
 
-def _corners(block: Block, size: Size, scale: int, margins: Margins) -> list[int]:
+def _corners(block: Block, size: Size, scales: Size, margins: Margins = _MARGINS) -> list[int]:
     return [
         min(max(round((corner + sign * margin * block.size) * scale / side), 0), scale)
-        for corner, sign, margin, side in zip(
-            block.box, (-1, -1, 1, 1), margins, size * 2, strict=True
+        for corner, sign, margin, side, scale in zip(
+            block.box, (-1, -1, 1, 1), margins, size * 2, scales * 2, strict=True
         )
     ]
