@@ -27,6 +27,9 @@ REFUSALS = Counter("galley_refusals", "Refused requests and dropped connections.
 IGNORED = Counter("galley_ignored_fields", "Requests with a field that had no effect.", ["field"])
 STORE_FAILURES = Counter("galley_store_failures", "Transactions that the store failed.", ["cause"])
 OCR_PAGES = Counter("galley_ocr_pages", "Pages read by /v1/ocr.", ["outcome"])
+OCR_FINDINGS = Counter(
+    "galley_ocr_findings", "Pages with each kind of finding.", ["status", "kind"]
+)
 OCR_LOOPS = Counter("galley_ocr_loops", "Generations that were stopped for repeating themselves.")
 DRAFTED_TOKENS = Counter("galley_drafted_tokens", "Draft tokens put to the model.", ["source"])
 ACCEPTED_TOKENS = Counter("galley_accepted_tokens", "Draft tokens that the model kept.", ["source"])

@@ -65,6 +65,8 @@ class Assembler:
                 images.append(schema.OcrImage(id=name, image_base64=None, **corners))
                 crops.append(block.box)
                 content = text = f"![{name}]({name})"
+            elif not content:  # A table that was found but not read. A finding says so.
+                continue
             elif block.kind == "table" and (form := options.table_format):
                 name = ids["table_id"] = f"tbl-{self._tables}.{'html' if form == 'html' else 'md'}"
                 self._tables += 1

@@ -63,6 +63,7 @@ class Options(_Strict):
     include_blocks: bool | None = Field(None, description="List each page's blocks and boxes.")
     extract_header: bool | None = Field(None, description="Move page headers to `header`.")
     extract_footer: bool | None = Field(None, description="Move page footers to `footer`.")
+    check_text: bool | None = Field(None, description="False: leave a PDF's own text unused.")
     document_annotation_format: Json | None = Field(None, description="A schema for the whole.")
     document_annotation_prompt: str | None = Field(None, description="How to fill that schema.")
     bbox_annotation_format: Json | None = Field(None, description="A schema for each figure.")

@@ -17,6 +17,7 @@ from galley.server.documents.sizing import Sizing
 from galley.server.gateway import Gateway
 from galley.server.ocr import schema
 from galley.server.ocr.annotations import Annotator, ChatModel
+from galley.server.ocr.checks.checking import checked
 from galley.server.ocr.reading import Reader
 from galley.server.ocr.reply import Assembler, PageResult, truncation_comment
 
@@ -63,8 +64,10 @@ class OcrService:
         own = ChatModel(gateway.model_names[0], gateway.chat, gateway.backend.facts.max_images)
         return [own] if self.recipe.annotates else self.others()
 
-    def page_done(self, outcome: schema.Outcome) -> None:
-        metrics.OCR_PAGES.labels(outcome).inc()
+    def page_done(self, result: PageResult) -> None:
+        metrics.OCR_PAGES.labels(result.outcome).inc()
+        for status, kind in {(finding.status, finding.kind) for finding in result.findings}:
+            metrics.OCR_FINDINGS.labels(status, kind).inc()
         self._pages_since_trim += 1
         if self._pages_since_trim >= PAGES_BETWEEN_TRIMS:
             self._trim()
@@ -159,16 +162,19 @@ class _Request:
         geometry = None
         try:
             async with self._page_slots:
-                prepared = await self._reader.prepare(self._page(index), layer=False)
+                page, checks = self._page(index), self._options.check_text is not False
+                prepared = await self._reader.prepare(page, layer=checks)
                 geometry = prepared.geometry
-                result = await self._reader.page(index, self._page(index), prepared)
+                result = await self._reader.page(index, page, prepared)
+                if checks and prepared.layer:
+                    result = await checked(self._reader, page, prepared.layer, result)
         except ApiError as error:
             if error.status not in (400, 413) and not isinstance(error, WorkerBugError):
                 raise
             # Drop the traceback, which holds the page's pixels.
             cause = ApiError(error.status, error.message, code=error.code, param=error.param)
             result = PageResult(index, "error", geometry, error=cause)
-        self._service.page_done(result.outcome)
+        self._service.page_done(result)
         self._results[index] = result
 
     async def _crop(self, figures: tuple[schema.OcrPage, list[Box]]) -> None:

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from galley.server.ocr import service
 from support import shapes
 from tests.ocr.script import KEY, LIMITS, Script
 
@@ -38,6 +39,13 @@ def frontend(tmp_path_factory):
 
 @pytest.fixture
 def script(frontend):
-    script = Script(frontend)
-    with mock.patch.object(frontend.core, "_play", script.play):
+    script, check = Script(frontend), service.checked
+
+    async def checked(*arguments):
+        return await check(*arguments) if script.is_checked else arguments[-1]
+
+    with (
+        mock.patch.object(frontend.core, "_play", script.play),
+        mock.patch.object(service, "checked", checked),
+    ):
         yield script

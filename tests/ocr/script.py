@@ -33,6 +33,7 @@ class Script:
         self.server = server
         self.answers = {}  # By page, or by (page, "retry"). Others get a line that names the page.
         self.waits = {}  # A page is not answered until that other page has been asked for.
+        self.is_checked = False  # Most answers have nothing to do with the PDF's own text.
         self.asked = []
         self.params = {}
         self.most_at_once = 0

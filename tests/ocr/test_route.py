@@ -18,6 +18,7 @@ from galley.server.documents.pool import WorkerError
 from galley.server.ocr import reading
 from support.ocr import pages
 from tests.documents import files
+from tests.ocr.checks.answers import CLOSING, OPENING, between, notice
 from tests.ocr.script import KEY, LIMITS, LOOP, STALL, document, region, until
 
 TABLE = "<table><tr><td>A</td><td>B</td></tr><tr><td>1</td><td></td></tr></table>"
@@ -386,3 +387,23 @@ def test_a_model_without_ocr_says_which_to_serve(frontend, upload, monkeypatch):
     reply = upload(document(1))
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "unsupported_model")
     assert "granite-docling" in reply.text
+
+
+def test_a_page_is_checked_in_the_workers_and_counted(frontend, script):
+    script.is_checked = True
+    script.answers[0] = region(
+        "text", between("It costs 80 a day and 5 more."), (50, 150, 990, 850)
+    )
+    counts = [
+        ("galley_ocr_pages_total", {"outcome": "doubt"}),
+        ("galley_ocr_findings_total", {"status": "mended", "kind": "number"}),
+    ]
+    before = [frontend.metric(name, **labels) for name, labels in counts]
+    data = pages.pdf([notice("It costs 30 a day and more.")])
+    (page,) = frontend.http.post("/v1/ocr", files={"file": data}).json()["pages"]
+    assert page["markdown"].startswith(f"{OPENING}\n\nIt costs 30 a day and 5 more.\n\n{CLOSING}")
+    assert (page["finish_reason"], page["outcome"]) == ("error", "doubt")
+    assert [each["status"] for each in page["findings"]] == ["checked", "doubt", "mended"]
+    assert [frontend.metric(name, **labels) - 1 for name, labels in counts] == before
+    unchecked = frontend.http.post("/v1/ocr", files={"file": data}, data={"check_text": "false"})
+    assert unchecked.json()["pages"][0]["markdown"] == between("It costs 80 a day and 5 more.")

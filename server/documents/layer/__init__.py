@@ -7,6 +7,7 @@ from galley.server.documents.layer import annotations, artwork, visibility, word
 from galley.server.documents.layer.canvas import Canvas
 from galley.server.documents.layer.characters import Characters
 from galley.server.documents.layer.contents import Contents, Layer, Word
+from galley.server.documents.layer.rules import Rules
 
 __all__ = ["Contents", "Layer", "Word", "read"]
 
@@ -15,10 +16,10 @@ def read(page: pdfium.PdfPage, image: Image.Image, quarter_turns: int) -> Layer:
     """`image` is PDFium's own drawing of `page`, which must not be drawn again afterwards."""
     canvas = Canvas(page, image, quarter_turns)
     characters = Characters(canvas)
-    spans = words.split(characters)
-    sight = visibility.look(canvas, characters, spans)
-    contents, hidden = words.gather(characters, spans, sight)
-    if contents.words:
+    sight = visibility.look(canvas, characters, words.split(characters))
+    contents, hidden = words.gather(characters, sight)
+    if contents.words or contents.garbled:
+        contents.rules = Rules(sight.bare)
         contents.struck = artwork.struck(sight.bare, contents.words)
         contents.artwork = artwork.details(sight.bare)
     annotations.add(canvas, contents)

@@ -14,6 +14,8 @@ _HEIGHTS = np.linspace(0.3, 0.68, 16)
 
 def struck(bare: Grey, words: list[Word]) -> set[Box]:
     """A line is a strike if it crosses the middle of a word, and ends where the words end."""
+    if not words:
+        return set()
     last = np.array(bare.shape[::-1] * 2) - 1
     left, top, right, bottom = np.minimum(np.array([word.box for word in words]), last).T
     rows = (top[:, None] + (bottom - top)[:, None] * _HEIGHTS).astype(int)

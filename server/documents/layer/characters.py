@@ -84,7 +84,8 @@ class Characters:
         for font in np.unique(self.fonts[usable]):
             own = np.sort(shares[usable & (self.fonts == font)])
             tall = own[len(own) * 9 // 10]
-            if not _PLAUSIBLE_HEIGHTS[0] < tall < _PLAUSIBLE_HEIGHTS[1]:
+            has_letters = len(np.unique(self.codes[self.fonts == font])) > 9  # A minus is low.
+            if tall > _PLAUSIBLE_HEIGHTS[1] or (has_letters and tall < _PLAUSIBLE_HEIGHTS[0]):
                 self.sizes[self.fonts == font] *= tall / _USUAL_HEIGHT
 
     def _values(self, function: Any, indices: Iterable[int], kind: type) -> NDArray[Any]:

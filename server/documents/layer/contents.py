@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from galley.server.documents.geometry import Box
+from galley.server.documents.layer.rules import Rules
 
 # Scripts that put no space between words. Each of their characters counts as one.
 UNSPACED = "\u0e00-\u0eff\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff"
@@ -32,6 +33,8 @@ class Contents:
     # Fonts whose glyphs have the heights of the letters that they claim to be.
     sound_fonts: set[int] = field(default_factory=lambda: {FORM})
     garbled: list[Box] = field(default_factory=list)  # Words that show, but whose text is unknown.
+    signs: list[Box] = field(default_factory=list)  # The same, of one glyph or two, like bullets.
+    rules: Rules | None = None
     struck: set[Box] = field(default_factory=set)  # Words with a line through them.
     # The x and y of detail other than text and rules: pictures, or writing drawn as shapes.
     artwork: list[tuple[int, int]] = field(default_factory=list)

@@ -75,7 +75,7 @@ def _inked(ink: Flags, boxes: Floats) -> Flags:
         hits = (following < offsets + ends[which]) & (offsets >= 0) & (offsets < ink.size)
         return np.asarray(hits.any(axis=1))
 
-    inked: Flags = bottom > top
+    inked: Flags = bottom - top > 0.1  # A missing glyph has no height.
     missed = inked.copy()
     missed[inked] = ~crosses(inked, slice(2, 3))
     inked[missed] = crosses(missed, slice(2)) & crosses(missed, slice(3, 5))

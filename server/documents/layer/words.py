@@ -9,6 +9,7 @@ from galley.server.documents.geometry import Box
 from galley.server.documents.layer.canvas import Flags, Ints
 from galley.server.documents.layer.characters import Characters
 from galley.server.documents.layer.contents import UNSPACED, Contents, Word
+from galley.server.documents.layer.fonts import judge
 from galley.server.documents.layer.visibility import Sight, extents
 
 # PDFium puts this for a hyphen that ends a line, and no space after it.
@@ -19,14 +20,10 @@ _UNKNOWN = re.compile(
 )
 _LIGATURE = re.compile("[\ufb00-\ufb06]")
 _UNSEEN = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\ufeff"))
-_SHORT = [*b"acemnorsuvwxz"]
-_TALL = [*b"bdhklABCDEFGHIKLMNOPRSTUVWXYZ0123456789"]
-_LOW = [*b".,"]
-_MIN_GLYPHS = 12
 
 
-def split(characters: Characters) -> Ints:
-    """The start and the end of each word. A footnote's mark is a word of its own."""
+def split(characters: Characters, apart: Flags | None = None) -> Ints:
+    """The start and the end of each word. A footnote's mark is one, as is what is `apart`."""
     starts, ends = np.zeros((2, len(characters.text) + 1), bool)
     spans = np.array([found.span() for found in _WORD.finditer(characters.text)], int)
     if not len(spans):
@@ -39,6 +36,8 @@ def split(characters: Characters) -> Ints:
     # Small capitals change size too, but between letters.
     letters = (characters.codes | 32 >= ord("a")) & (characters.codes | 32 <= ord("z"))
     resized = (abs(sizes[1:] - sizes[:-1]) > 0.15 * sizes[1:]) & ~(letters[1:] & letters[:-1])
+    if apart is not None:
+        jumps |= apart[1:] != apart[:-1]
     inside = np.cumsum(starts.astype(int) - ends)[1:-1] > 0
     cuts = np.flatnonzero(inside & (jumps | resized)) + 1
     ends[cuts[~starts[cuts]]] = True
@@ -46,20 +45,22 @@ def split(characters: Characters) -> Ints:
     return np.column_stack([np.flatnonzero(starts), np.flatnonzero(ends)])
 
 
-def gather(characters: Characters, spans: Ints, sight: Sight) -> tuple[Contents, str]:
+def gather(characters: Characters, sight: Sight) -> tuple[Contents, str]:
     """The visible words, and the text of the others. A word that is partly covered is hidden."""
     contents, hidden = Contents(), list[str]()
+    if not characters.painted.any():
+        return contents, " ".join(_cleaned(characters.text).replace(_BREAK, "").split())
+    fonts = judge(characters, sight.seen)
+    spans = split(characters, fonts.symbols)
     if not len(spans):
         return contents, ""
     firsts = spans[:, 0]
-    if not characters.painted.any():
-        return contents, " ".join(_cleaned(characters.text).replace(_BREAK, "").split())
+    unknown = set(firsts[_any(fonts.garbled | fonts.symbols, spans)].tolist())
     shows = sight.seen | sight.fontless
     # Punctuation is too thin to be judged alone.
     matters = np.char.isalnum(characters.codes.astype("<u4").view("<U1"))
     visible = _any(shows, spans) & ~_any(matters & ~shows, spans)
-    sound, broken = _judge_fonts(characters, sight.seen)
-    contents.sound_fonts |= sound | set(characters.fonts[sight.fontless].tolist())
+    contents.sound_fonts |= fonts.sound | set(characters.fonts[sight.fontless].tolist())
     boxes, sizes = extents(characters.boxes, spans), characters.sizes[firsts]
     upright, baselines = characters.upright[firsts], characters.baselines(firsts.tolist())
     boxes[upright, 1] = (baselines - 0.8 * sizes)[upright]
@@ -79,10 +80,15 @@ def gather(characters: Characters, spans: Ints, sight: Sight) -> tuple[Contents,
         gap, end = characters.text[end:start], stop
         if not is_visible:
             hidden.append(text.replace(_BREAK, ""))
-        elif font in broken or _UNKNOWN.search(text):
-            contents.garbled.append(box)
+        elif start in unknown or _UNKNOWN.search(text):
+            (contents.garbled if box.width > 1.2 * box.height else contents.signs).append(box)
         elif text and not (start in piled and _is_double(text, box, places)):
-            spaced = bool(gap) or not before or size != before.size
+            spaced = (
+                bool(gap)
+                or not before
+                or size != before.size
+                or box.left - before.box.right > size / 4
+            )
             word = Word(text, box, line, font, size, spaced, is_upright, is_drawn)
             if before and not _follows(before, word, gap):
                 word = word._replace(line=(line := line + 1))
@@ -136,21 +142,3 @@ def _append(words: list[Word], word: Word) -> None:
         words[-1] = last._replace(text=(last.text[:-1] if is_soft else last.text) + word.text)
     else:
         words.append(word)
-
-
-def _judge_fonts(characters: Characters, seen: Flags) -> tuple[set[int], set[int]]:
-    """The fonts whose `a` is short and `b` tall, and those with a broken map to Unicode."""
-    heights = (characters.boxes[:, 3] - characters.boxes[:, 1]) / characters.sizes
-    short, tall, low = (np.isin(characters.codes, codes) for codes in (_SHORT, _TALL, _LOW))
-    usable = seen & characters.upright & (short | tall | low)
-    sound, broken = set(), set()
-    for font in np.unique(characters.fonts[usable]).tolist():
-        own = usable & (characters.fonts == font)
-        scale = np.median(heights[own & tall]) if (own & tall).any() else 0.7
-        shares = heights[own] / scale
-        expected = np.where(tall[own], abs(shares - 1) < 0.13, shares < 0.87)
-        if (fit := np.where(low[own], shares < 0.55, expected).mean()) >= 0.9:
-            sound.add(font)
-        elif fit < 0.7 and own.sum() >= _MIN_GLYPHS:
-            broken.add(font)
-    return sound, broken

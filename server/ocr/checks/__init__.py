@@ -1,0 +1,1 @@
+"""Checks a model's reading of a PDF's page against what the file itself says."""
