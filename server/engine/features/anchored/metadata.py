@@ -22,7 +22,7 @@ class AnchoredMetadata(TritonAttentionMetadata):
 
 
 class AnchoredBuilder(TritonAttentionMetadataBuilder):
-    """The parent's `build_for_cudagraph_capture` and `build_for_drafting` both call `build`."""
+    """The parent's `build_for_drafting` calls `build`."""
 
     # A graph recorded on single tokens holds no prefill launch, so each length needs its own.
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
@@ -62,6 +62,13 @@ class AnchoredBuilder(TritonAttentionMetadataBuilder):
         plain = super().build(common_prefix_len, common.replace(rswa_prefix_lens=None), fast_build)
         fields = vars(plain) | {"rswa_prefix_lens": batch.anchors, "rswa_window": batch.window}
         return AnchoredMetadata(**fields, batch=batch, workspace=self.workspace)
+
+    @override
+    def build_for_cudagraph_capture(
+        self, common_attn_metadata: CommonAttentionMetadata
+    ) -> AnchoredMetadata:
+        """The parent sets every length to 1, which is less than a draft's own tokens."""
+        return self.build(0, common_attn_metadata)
 
     def _stage_anchors(self, common: CommonAttentionMetadata) -> torch.Tensor:
         anchors, given = self.anchors[: common.num_reqs], common.rswa_prefix_lens

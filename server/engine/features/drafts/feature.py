@@ -1,10 +1,12 @@
 import itertools
+import logging
 from typing import Any
 
 from vllm.platforms import current_platform
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from galley.server.core.errors import StartupError
+from galley.server.core.vllm_text import vllm_text
 from galley.server.engine.base import speculation
 from galley.server.engine.base.feature import Feature, Options
 from galley.server.engine.base.launch import Launch
@@ -14,6 +16,13 @@ from galley.server.engine.features.drafts.steps import StepLedger
 
 # vLLM's own sizes end here. Without drafts, so do its steps that only decode.
 _VLLM_WIDEST_GRAPH = 512
+
+# What vLLM warns of is true of its own drafters, and the operator has chosen none.
+_FALSE_ALARMS = (
+    vllm_text("vllm.config.speculative", "Using a custom class-based proposer backend"),
+    vllm_text("vllm.config.vllm", "max_num_scheduled_tokens is set to"),
+    vllm_text("vllm.config.vllm", "Async scheduling not supported with"),
+)
 
 
 class LookupDrafts(Feature):
@@ -63,6 +72,8 @@ class LookupDrafts(Feature):
         ledger = StepLedger if options["v2"] else v1.RequestLedger
         ledger(with_mtp=options["with_mtp"]).install()
         wrap(OutputProcessor, "process_outputs", monitor.record)
+        for name in () if options["with_mtp"] else ("vllm.config.speculative", "vllm.config.vllm"):
+            logging.getLogger(name).addFilter(lambda r: not str(r.msg).startswith(_FALSE_ALARMS))
 
     def install_worker(self, options: Options) -> None:
         from . import graphs, v1_seeds, v2

@@ -30,19 +30,19 @@ GRAPHS = ["--compilation-config", json.dumps({"mode": 0, "cudagraph_mode": "FULL
 ROOM = [*shapes.gpu_flags(batch=CROWD)[:-2], *GRAPHS] if HAS_GPU else ["--enforce-eager"]
 TYPIST = [*ROOM, "--dtype", "float16" if HAS_GPU else "float32", "--max-model-len", "512"]
 TYPIST += ["--logits-processors", BLOCKER, "--block-size", "32", "--enable-log-requests"]
-# The crowd needs 5 or 6 blocks each, so some of it is preempted.
-TIGHT = ["--num-gpu-blocks-override", 3 * CROWD]
+# Each of the crowd comes to need 5 blocks, so some of it is preempted.
+TIGHT = ["--num-gpu-blocks-override", "48" if HAS_GPU else "20"]
 # These show a near-tie among the tokens that a request's fields leave.
 PROCESSED = ["--logprobs-mode", "processed_logprobs"]
 WINDOW = ["--anchored-window", "24"]
-DUMMY = ["--load-format", "dummy", "--max-model-len", "2048", *ROOM]
+DUMMY = ["--load-format", "dummy", "--max-model-len", "2048"]
 ENGINES = {
     "off": ("typist", [*TYPIST, *PROCESSED]),
     "on": ("typist", [*TYPIST, *PROCESSED, *TIGHT, "--drafts", "on"]),
     "anchored_off": ("typist", [*TYPIST, *WINDOW]),
     "anchored_on": ("typist", [*TYPIST, *WINDOW, "--drafts", "on"]),
-    "ocr": ("deepseek-ocr-small", ["--max-model-len", "2048", *ROOM]),
-    "mtp": ("deepseek-v3", [*DUMMY, "--max-num-seqs", "8", "--drafts", "on"]),
+    "ocr": ("deepseek-ocr-small", ROOM),
+    "mtp": ("deepseek-v3", [*DUMMY, *shapes.gpu_flags(rows_per_request=4), "--drafts", "on"]),
 }
 
 
@@ -187,18 +187,14 @@ def test_a_seed_gives_the_same_sample_whatever_is_drafted(on, off):
 def test_samples_keep_the_models_distribution(on):
     """Each token is "a" or "b", and the reference is all "a"."""
     before = on.metric("galley_accepted_tokens_total")
-    fields = {"allowed_token_ids": [A, B], "logprob_token_ids": [A, B], "return_token_ids": True}
-    fields |= {"prediction": predict("a" * 400), "logprobs": True, "temperature": 2}
+    fields = {"allowed_token_ids": [A, B], "temperature": 2, "n": 2}
     surplus = variance = 0
     for number in range(16):
-        messages = [{"role": "user", "content": f"Toss {number}"}]
-        body = {"model": on.model, "messages": messages, "max_tokens": 64, "n": 2, **fields}
-        reply = on.http.post("/v1/chat/completions", json=body).raise_for_status().json()
-        for token in (each for c in reply["choices"] for each in c["logprobs"]["content"]):
-            found = {each["token"]: each["logprob"] for each in token["top_logprobs"]}
-            chance = math.exp(found["a"])
-            surplus += (token["token"] == "a") - chance
-            variance += chance * (1 - chance)
+        for reply in chat(on, f"Toss {number}", 64, "a" * 400, **fields):
+            for token, logprob in zip(reply.ids, reply.logprobs, strict=True):
+                chance = math.exp(logprob) if token == A else 1 - math.exp(logprob)
+                surplus += (token == A) - chance
+                variance += chance * (1 - chance)
     assert on.metric("galley_accepted_tokens_total") - before > 100
     assert abs(surplus) < 4.5 * math.sqrt(variance)
 
@@ -247,7 +243,7 @@ def test_a_reply_may_fill_the_context(on, off):
 
 
 def test_the_anchored_window_holds(anchored_on, anchored_off):
-    plain = many(anchored_off, [None] * 4)
+    plain = many(anchored_off, [None] * CROWD)
     drafted = many(anchored_on, [edited(reply.text) for reply in plain])
     assert_same(drafted, plain)
     assert max(reply.accepted for reply in drafted) > 0.6 * LENGTH
