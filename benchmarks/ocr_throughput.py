@@ -1,11 +1,11 @@
 """Pages a second through `galley serve` and `vllm serve`, on one GPU in one run.
 
-    python -m benchmarks.ocr_throughput [--model FOLDER] [options] [-- FLAGS FOR EVERY ENGINE]
+    python -m benchmarks.ocr_throughput PAGES TOKENIZER [options] [-- FLAGS FOR EVERY ENGINE]
 
-Each server gets the same A4 pages as PNG files in chat requests, in gundam, and writes exactly
---tokens tokens for each. Galley runs its n-gram blocker; vLLM's does not load on a GPU's default
-runner, so vLLM runs none. Without --model, the weights are random and of DeepSeek-OCR's size.
-By default vLLM has its fastest known flags; `--server galley --server vllm` times it without them.
+PAGES is a folder of one-page PDFs, each with granite-docling's reply in a `.doctags` file beside
+it. TOKENIZER is DeepSeek-V3's tokenizer.json. The weights are random and of DeepSeek-OCR's size, so
+every server is forced through its logits to write that reply, in DeepSeek-OCR's format. Galley gets
+the files on /v1/ocr; vLLM gets pictures that are already drawn.
 """
 
 import argparse
@@ -16,175 +16,187 @@ import shlex
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import aiohttp
-import psutil
 from vllm.third_party import pynvml
 
+from benchmarks import ocr_floors
+from benchmarks.ocr_load import Load, Request, Sample, as_document, as_picture, read
 from benchmarks.timing import alternating, exclusive, spread
 from support import results, serving
-from support.ocr import chat, checkpoint, pages
+from support.ocr import checkpoint, forced, transcripts
 
-# What vLLM's guide to this model asks for, and what its encoder needs in order to start.
-STOCK_FLAGS = ("--no-enable-prefix-caching", "--mm-processor-cache-gb", "0")
+# What vLLM's guide to this model asks for, and encoder graphs that hold four A4 pages unpadded.
+STOCK = (
+    "vllm --no-enable-prefix-caching --mm-processor-cache-gb 0 "
+    "-cc.cudagraph_mm_encoder=true -cc.encoder_cudagraph_token_budgets=[2400]"
+)
 STOCK_ENV = {"TRITON_ALLOW_NON_CONSTEXPR_GLOBALS": "1"}
-# Encoder graphs of 2,400 tile tokens hold four A4 pages with no padding.
-GRAPHS = "-cc.cudagraph_mm_encoder=true -cc.encoder_cudagraph_token_budgets=[2400]"
-SERVERS = {"galley": "Galley", f"vllm --api-server-count 12 {GRAPHS}": "`vllm serve`, tuned"}
-# DeepSeek-OCR's cache for one token, and more tokens than an A4 page's prompt has.
-CACHE_BYTES, PROMPT_TOKENS = 12 * 2 * 1280 * 2, 960
-# Connections that open in one instant would all be accepted by one of several API processes.
-CONNECTION_GAP = 0.01
+NGRAMS = (
+    """--speculative-config '{"prompt_lookup_min": 1, "prompt_lookup_max": 5}' """
+    "--spec-method ngram_gpu --spec-tokens"
+)
+# Each server's command, and the GiB of its cache: they share the card.
+SERVERS = {
+    "galley": ("galley", 14),
+    "off": ("galley --drafts off", 14),
+    "stock": (f"{STOCK} --api-server-count 12", 28),
+    "ngrams": (f"{STOCK} --api-server-count 12 {NGRAMS} 3 --max-cudagraph-capture-size 1024", 28),
+    "ngrams-alone": (f"{STOCK} --max-num-seqs 4 {NGRAMS} 7", 1),
+}
+UNCHECKED = {"checks": False}
 
 
-@dataclass
-class Run:
-    rate: float
-    prompt_tokens: set[int]
-    gpu_busy: float
-    api_ms: float
-    engine_ms: float
+class Arm(NamedTuple):
+    label: str
+    server: str
+    request: Callable[[Sample], tuple[str, bytes]]
+    stream: bool = True
+    alone: bool = False
+    shift: int = 0  # The model writes the text of the page this many further on.
+
+
+def unchecked(sample: Sample) -> tuple[str, bytes]:
+    return as_document(sample.pdf, **UNCHECKED)
+
+
+ARMS = {
+    "pdf": Arm("born-digital PDFs", "galley", lambda each: as_document(each.pdf), alone=True),
+    "scan": Arm("scans with no text layer", "galley", lambda each: as_document(each.scan)),
+    "unchecked": Arm("PDFs, checks off", "galley", unchecked),
+    "wrong": Arm("PDFs with another page's layer, checks off", "galley", unchecked, shift=1),
+    "off": Arm("PDFs, checks off, `--drafts off`", "off", unchecked, alone=True),
+    "stock": Arm("`vllm serve`, tuned", "stock", as_picture, alone=True),
+    "ngrams": Arm("the same with 3 n-gram drafts", "ngrams", as_picture),
+    "ngrams-alone": Arm("the same with 7", "ngrams-alone", as_picture, stream=False, alone=True),
+}
 
 
 def start(
-    line: str, model: Path, common: list[str], log: Path
+    name: str, model: Path, options: argparse.Namespace, env: dict[str, str], logs: Path
 ) -> contextlib.AbstractContextManager[serving.Server]:
-    program, *flags = shlex.split(line)
-    if program == "galley":
-        return serving.serve(model, *common, *flags, wait=False, log=log)
-    return serving.stock(model, *STOCK_FLAGS, *common, *flags, env=STOCK_ENV, wait=False, log=log)
-
-
-def bodies(line: str, images: list[dict], count: int, tokens: int) -> list[bytes]:
-    fields = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0}
-    fields["skip_special_tokens"] = False
-    if line.startswith("galley"):
-        fields["repetition_detection"] = {"max_pattern_size": 0}
-    turns = [[{"role": "user", "content": [image, chat.text(chat.TASK)]}] for image in images]
-    encoded = [json.dumps(fields | {"messages": messages}).encode() for messages in turns]
-    return [encoded[index % len(encoded)] for index in range(count)]
-
-
-def cpu_seconds(server: serving.Server) -> tuple[float, float]:
-    """Spent outside the engine, and inside it."""
-    spent = [0.0, 0.0]
-    for process in (psutil.Process(server.process.pid), *server.descendants()):
-        inside = any(name in " ".join(process.cmdline()) for name in ("EngineCore", "::Worker"))
-        spent[inside] += sum(process.cpu_times()[:2])
-    return spent[0], spent[1]
-
-
-def gpu_busy() -> int:
-    return pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByIndex(0)).gpu
+    line, gib = SERVERS[name]
+    program, *own = shlex.split(line)
+    flags = ["--kv-cache-memory-bytes", str(gib << 30), "--gpu-memory-utilization", "0.05"]
+    flags += ["--max-num-seqs", str(options.at_once), *own, *options.flags]
+    run, env = (serving.serve, env) if program == "galley" else (serving.stock, env | STOCK_ENV)
+    return run(model, *flags, env=env, wait=False, log=logs / f"{name}.log")
 
 
 def require_idle_gpu() -> None:
-    for _ in range(50):
-        if gpu_busy() < 5:
+    for _ in range(100):
+        if pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByIndex(0)).gpu < 5:
             return
         time.sleep(0.1)
     raise RuntimeError("another process is using the GPU, which would spoil the timing")
 
 
-async def load(server: serving.Server, requests: list[bytes], at_once: int, tokens: int) -> Run:
-    waiting, prompts, busy = iter(requests), set(), []
-    url, headers = f"{server.url}/v1/chat/completions", {"content-type": "application/json"}
-
-    async def client(number: int) -> None:
-        await asyncio.sleep(number * CONNECTION_GAP)
-        for body in waiting:
-            async with session.post(url, data=body, headers=headers) as response:
-                reply = await response.json()
-            if response.status != 200 or reply["usage"]["completion_tokens"] != tokens:
-                raise RuntimeError(f"a page did not get its {tokens} tokens: {reply}")
-            prompts.add(reply["usage"]["prompt_tokens"])
-
-    async def watch() -> None:
-        while True:
-            busy.append(gpu_busy())
-            await asyncio.sleep(0.2)
-
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(
-        connector=connector, timeout=aiohttp.ClientTimeout()
-    ) as session:
-        watcher = asyncio.create_task(watch())
-        before, began = cpu_seconds(server), time.perf_counter()
-        await asyncio.gather(*map(client, range(min(at_once, len(requests)))))
-        seconds, after = time.perf_counter() - began, cpu_seconds(server)
-        watcher.cancel()
-    api, engine = (1e3 * (b - a) / len(requests) for a, b in zip(before, after, strict=True))
-    return Run(len(requests) / seconds, prompts, statistics.mean(busy), api, engine)
+def prepare(
+    options: argparse.Namespace, scratch: Path
+) -> tuple[Path, dict[str, list[Request]], dict[str, str]]:
+    """The model, each arm's requests, and the servers' environment."""
+    model = checkpoint.write("deepseek-ocr", scratch / "deepseek-ocr")
+    tokenizer = transcripts.ocr_tokenizer(options.tokenizer)
+    tokenizer.save(str(model / "tokenizer.json"))
+    samples = [read(path) for path in sorted(options.folder.glob("*.pdf"))]
+    scripts = [tokenizer.encode(each.text, add_special_tokens=False).ids for each in samples]
+    requests = {name: [] for name in options.arms}
+    for name, own in requests.items():
+        for number, sample in enumerate(samples):
+            script = (number + ARMS[name].shift) % len(samples)
+            own.append(Request(*ARMS[name].request(sample), script, len(scripts[script]) + 1))
+    return model, requests, forced.environment(scratch, scripts)
 
 
-def compare(options: argparse.Namespace, scratch: Path) -> dict[str, list[Run]]:
-    model = options.model or checkpoint.write("deepseek-ocr", scratch / "deepseek-ocr")
-    at_once, tokens = options.at_once, options.tokens
-    # The servers share the card, so each gets a cache that just holds the pages in flight.
-    cache = at_once * (PROMPT_TOKENS + tokens) * CACHE_BYTES
-    common = ["--kv-cache-memory-bytes", str(cache), "--gpu-memory-utilization", "0.05"]
-    common += ["--max-num-seqs", str(at_once), *options.flags]
-    logs = options.logs or scratch
-    with contextlib.ExitStack() as stack:
-        servers = {
-            line: stack.enter_context(start(line, model, common, logs / f"server-{number}.log"))
-            for number, line in enumerate(options.server or SERVERS)
-        }
-        kinds = (pages.prose, pages.columns, pages.report)
-        images = [chat.image(pages.picture(kinds[seed % 3](seed), dpi=150)) for seed in range(24)]
+def drafted(server: serving.Server) -> tuple[float, float]:
+    """The tokens written so far, and those of them that were drafts."""
+    names = ("generation_tokens", "spec_decode_num_accepted_tokens")
+    return tuple(server.metric(f"vllm:{name}_total") for name in names)
 
-        def warm_up(line: str) -> None:
-            servers[line].wait_ready()
-            asyncio.run(load(servers[line], bodies(line, images, 32, 32), at_once, 32))
 
-        def measure(line: str) -> Run:
-            requests = bodies(line, images, options.pages, tokens)
-            with exclusive():
-                require_idle_gpu()
-                run = asyncio.run(load(servers[line], requests, at_once, tokens))
-            print(f"{line}: {run}", flush=True)
-            return run
+def compare(
+    loads: dict[str, Load], options: argparse.Namespace
+) -> dict[str, list[dict[str, float]]]:
+    def measure(name: str) -> dict[str, float]:
+        arm, load, figures = ARMS[name], loads[name], {}
+        before = drafted(load.server)
+        with exclusive():
+            require_idle_gpu()
+            if arm.alone:
+                figures["one page alone, s"] = asyncio.run(load.alone(options.alone))
+            if arm.stream:
+                figures["pages a second"] = asyncio.run(load.stream(options.pages, options.at_once))
+        written, accepted = (b - a for a, b in zip(before, drafted(load.server), strict=True))
+        figures["tokens a step"] = written / (written - accepted)
+        print(name, figures, flush=True)
+        return figures
 
-        with ThreadPoolExecutor(len(servers)) as pool:  # All are idle before any is timed.
-            list(pool.map(warm_up, servers))
-        runs = alternating(servers, options.rounds, measure)
-        for server in servers.values():
-            server.process.terminate()
-    if len({frozenset(run.prompt_tokens) for own in runs.values() for run in own}) > 1:
-        raise RuntimeError("the servers did not build prompts of the same length")
-    return runs
+    return alternating(loads, options.rounds, measure)
+
+
+def table(runs: dict[str, list[dict[str, float]]]) -> list[results.Row]:
+    """Ratios are to whichever stock server did best on that measure."""
+    rows = {name: {"arm": ARMS[name].label} for name in runs}
+    for column, best, ratio in (
+        ("pages a second", max, "times the best stock"),
+        ("one page alone, s", min, "of the best stock's"),
+        ("tokens a step", max, None),
+    ):
+        own = {n: [run[column] for run in each] for n, each in runs.items() if column in each[0]}
+        peers = [own[name] for name in own if SERVERS[ARMS[name].server][0].startswith("vllm")]
+        for name, values in own.items():
+            rows[name][column] = spread(values)
+            if ratio and peers:
+                peer = best(peers, key=statistics.median)
+                rows[name][ratio] = spread(a / b for a, b in zip(values, peer, strict=True))
+    return list(rows.values())
+
+
+def where_time_goes(load: Load, options: argparse.Namespace, scratch: Path) -> list[results.Row]:
+    asyncio.run(load.stream(options.at_once // 2, options.at_once, traced=True))
+    trace = json.loads((scratch / "trace.json").read_text())
+    print(*(f"{ms / trace['pages']:.3f} {name}" for name, ms in trace["kernels"]), sep="\n")
+    tokens = statistics.mean(request.tokens for request in load.requests)
+    return ocr_floors.beside(trace, tokens)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path, help="a DeepSeek-OCR checkpoint")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("tokenizer", type=Path)
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--pages", type=int, default=512)
     parser.add_argument("--at-once", type=int, default=256, help="pages in flight")
-    parser.add_argument("--tokens", type=int, default=800, help="output tokens a page")
-    parser.add_argument("--server", action="append", help="'galley FLAGS' first, 'vllm FLAGS'")
+    parser.add_argument("--alone", type=int, default=8, help="pages to time one by one")
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
-    parser.add_argument("--rounds", type=int, default=4)
-    options, recorder = results.parse("ocr_throughput", parser, free=["logs"], flags="every engine")
+    parser.add_argument("--rounds", type=int, default=2)
+    free = ["folder", "tokenizer", "logs"]
+    options, recorder = results.parse("ocr_throughput", parser, free=free, flags="every engine")
 
     pynvml.nvmlInit()
-    with tempfile.TemporaryDirectory() as scratch:
-        runs = compare(options, Path(scratch))
-    first = next(iter(runs.values()))
-    rows = [
-        {
-            "server": SERVERS.get(line, line),
-            "pages a second": spread(run.rate for run in own),
-            "Galley / this": spread(a.rate / b.rate for a, b in zip(first, own, strict=True)),
-            "GPU busy, %": statistics.median(run.gpu_busy for run in own),
-            "API CPU, ms a page": statistics.median(run.api_ms for run in own),
-            "engine CPU, ms a page": statistics.median(run.engine_ms for run in own),
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        scratch = Path(folder)
+        model, requests, env = prepare(options, scratch)
+        servers = {
+            name: stack.enter_context(start(name, model, options, env, options.logs or scratch))
+            for name in {ARMS[arm].server for arm in requests}
         }
-        for line, own in runs.items()
-    ]
-    recorder.save("chat", rows)
+        loads = {arm: Load(servers[ARMS[arm].server], own) for arm, own in requests.items()}
+
+        def warm_up(load: Load) -> None:
+            load.server.wait_ready()
+            asyncio.run(load.stream(1, 24))
+
+        with ThreadPoolExecutor(len(loads)) as pool:  # All are idle before any is timed.
+            list(pool.map(warm_up, loads.values()))
+        recorder.save("pages", table(compare(loads, options)))
+        if "pdf" in loads:
+            recorder.save("time", where_time_goes(loads["pdf"], options, scratch))
+        for server in servers.values():
+            server.process.terminate()
 
 
 if __name__ == "__main__":
