@@ -2,8 +2,8 @@
 
     python -m benchmarks.embeddings [speed] [agreement] [-- FLAGS FOR THE SERVERS]
 
-For speed, both servers stay up and take turns at the same requests. Agreement needs
-`pip install sentence-transformers`.
+For speed, both servers stay up and take turns at the same requests. On a GPU that part is saved as
+`gpu`, and each client sends 20 times as many. Agreement needs `pip install sentence-transformers`.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from contextlib import ExitStack
 
 import aiohttp
 import numpy as np
+import torch
 import uvloop
 
 from benchmarks.timing import alternating, exclusive, versus
@@ -23,7 +24,8 @@ from support.passages import ANSWERS, PASSAGES
 from support.serving import MARCO, MINILM, Server, serve, stock
 
 # Galley would choose float32 on most CPUs, and vLLM a slower 16-bit type.
-FLAGS = ["--enforce-eager", "--dtype", "float32"]
+CPU_FLAGS = ["--enforce-eager", "--dtype", "float32"]
+GPU_REPEATS = 20
 # Clients, requests from each, texts in a request, and words in a text.
 LOADS = [(1, 32, 1, 8), (16, 6, 1, 8), (1, 1, 256, 8), (2, 1, 16, 100)]
 WORDS = " ".join(ANSWERS.values()).split()
@@ -32,7 +34,7 @@ WORDS = " ".join(ANSWERS.values()).split()
 async def embeddings_a_second(server: Server, clients: list[list[list[str]]]) -> float:
     async def client(http: aiohttp.ClientSession, requests: list[list[str]]) -> None:
         for texts in requests:
-            body = {"model": MINILM, "input": texts, "encoding_format": "base64"}
+            body = {"input": texts, "encoding_format": "base64"}
             async with http.post("/v1/embeddings", json=body, raise_for_status=True) as reply:
                 if (await reply.read()).count(b'"index"') != len(texts):
                     raise RuntimeError("a reply lacks a vector")
@@ -45,6 +47,7 @@ async def embeddings_a_second(server: Server, clients: list[list[list[str]]]) ->
 
 def speed(servers: list[Server], load: tuple[int, int, int, int], rounds: int) -> results.Row:
     clients, requests, texts, words = load
+    requests *= GPU_REPEATS if torch.cuda.is_available() else 1
     chance = random.Random(0)
     work = [
         [[" ".join(chance.choices(WORDS, k=words)) for _ in range(texts)] for _ in range(requests)]
@@ -93,12 +96,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["speed", "agreement"])
     parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--model", default=MINILM, help="for the speed")
     args, recorder = results.parse("embeddings", parser, free=["parts"], flags="the servers")
 
-    wanted = {"galley": (serve, MINILM), "speed": (stock, MINILM), "agreement": (serve, MARCO)}
+    on_gpu = torch.cuda.is_available()
+    flags = [*(["--gpu-memory-utilization", "0.05"] if on_gpu else CPU_FLAGS), *args.flags]
+    wanted = {"galley": (serve, args.model), "speed": (stock, args.model)}
+    wanted["agreement"] = (serve, MARCO)
     with ExitStack() as stack:
         servers = {
-            name: stack.enter_context(program(model, *FLAGS, *args.flags, wait=False))
+            name: stack.enter_context(program(model, *flags, wait=False))
             for name, (program, model) in wanted.items()
             if name in ("galley", *args.parts)
         }
@@ -111,7 +118,7 @@ def main() -> None:
             with exclusive():
                 pair = [servers["galley"], servers["speed"]]
                 rows = [speed(pair, load, args.rounds) for load in LOADS]
-            recorder.save("speed", rows)
+            recorder.save("gpu" if on_gpu else "speed", rows)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm import _custom_ops
 from vllm.distributed import get_pp_group
+from vllm.model_executor.models.idefics2_vision_model import Idefics2Encoder
 from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
@@ -17,6 +18,7 @@ def install() -> None:
     wrap(CPUModelRunner, "load_model", _load_model)
     wrap(_custom_ops, "causal_conv1d_fwd_cpu", _convolve)
     wrap(rejection_sampler, "apply_sampling_constraints", _constrain_if_any)
+    wrap(Idefics2Encoder, "forward", _tile_by_tile)
     patch(rejection_sampler, "expand_batch_to_tokens", _for_each_token)
 
 
@@ -55,6 +57,13 @@ def _load_model(stock: Any, runner: CPUModelRunner, *args: Any, **keywords: Any)
             batch_size=runner.max_num_tokens, dtype=runner.dtype, device=runner.device
         )
         patch(runner, "intermediate_tensors", buffers)
+
+
+def _tile_by_tile(stock: Any, encoder: Any, tiles: torch.Tensor, attention_mask: Any = None) -> Any:
+    """A batch's activations take gigabytes, which the allocator maps anew for every operator."""
+    masks = [None] * len(tiles) if attention_mask is None else attention_mask.split(1)
+    pairs = zip(tiles.split(1), masks, strict=True)
+    return torch.cat([stock(encoder, tile, mask) for tile, mask in pairs])
 
 
 def _convolve(stock: Any, *, x: torch.Tensor, **rest: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Tile sizes for vLLM's expert kernel, tuned by benchmarks/experts.py."""
