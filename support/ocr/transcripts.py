@@ -11,12 +11,13 @@ from support import shapes
 _ELEMENT = re.compile(r"<(\w+)>((?:<loc_\d+>){4})(.*?)</\1>", re.DOTALL)
 _CELL = re.compile(r"<(fcel|ched|rhed|srow|ecel|lcel|ucel|xcel)>([^<]*)")
 _TAG = re.compile(r"</?\w+>")
+_HYPHEN = re.compile(r"(?<=[a-zA-Z])-(?=\w)")
 # DocTags' element: DeepSeek-OCR's label, and the Markdown around the text.
 _FORMS = {
     "title": ("title", "# {}"),
     "section_header": ("sub_title", "## {}"),
     "list_item": ("text", "- {}"),
-    "caption": ("image_caption", "<center>{}</center>"),
+    "caption": ("image_caption", "<center>{} </center>"),
     "formula": ("equation", "\\[{}\\]"),
     "picture": ("image", ""),
     "chart": ("image", ""),
@@ -29,13 +30,16 @@ def grounded(doctags: str) -> str:
         box = [int(place) * 999 // 500 for place in re.findall(r"\d+", places)]
         own, _, caption = inner.partition("<caption>")
         label, form = _FORMS.get(tag.partition("_level")[0], ("text", "{}"))
-        text = form.format(_TAG.sub("", own).strip())
+        # Its published replies have a space after a hyphen, and no page headers or footers.
+        text = form.format(_HYPHEN.sub("- ", _TAG.sub("", own).strip()))
+        if tag.startswith("page_"):
+            continue
         if tag == "otsl":
             label, text = "table", _table(own)
         blocks.append(f"<|ref|>{label}<|/ref|><|det|>[{box}]<|/det|>\n{text}")
         if caption:
             blocks.append(grounded(f"<caption>{caption}"))
-    return "\n\n".join(blocks)
+    return "  \n\n".join(blocks)
 
 
 def _table(otsl: str) -> str:
