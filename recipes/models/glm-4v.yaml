@@ -1,6 +1,8 @@
 version: 1
 architectures: [Glm4vForConditionalGeneration, Glm4vMoeForConditionalGeneration]
+defaults: {top_k: 1, repetition_penalty: 1.1}
 sources:
+  defaults: github.com/zai-org/GLM-V, inference/trans_infer_cli.py
   other: github.com/zai-org/GLM-V
 
 variants:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from galley.recipes import Checkpoint, RecipeError, catalog, resolve
+from galley.recipes import Checkpoint, RecipeError, apply, catalog, resolve
 from tests.recipes.checkpoints import FAMILIES, PLAIN, recipe, write
 
 R1 = {"temperature": 0.6, "top_p": 0.95}
@@ -55,6 +55,10 @@ PUBLISHED = {
     "deepseek-r1-distill-qwen3": (None, "deepseek_r1", None, R1),
     "kimi-k2.5": (None, None, None, GLM),
     "kimi-k3": ("kimi_k3", "kimi_k3", None, {}),
+    "ling-3": (None, None, None, R1),
+    "step-3.5": (None, None, None, R1),
+    "qwen3-omni": (None, None, None, R1 | {"top_k": 20}),
+    "glm-4.5v": (None, None, None, {"top_k": 1, "repetition_penalty": 1.1}),
     "llama-4": (None, None, None, {"temperature": 0.6, "top_p": 0.9}),
     "seed-oss": (None, None, None, {"temperature": 1.1, "top_p": 0.95}),
     "smollm2": ("hermes", None, None, {"temperature": 0.2, "top_p": 0.9}),
@@ -202,3 +206,10 @@ def test_a_trained_prompt_is_its_makers_to_the_byte(recipes):
 )
 def test_a_fine_tune_is_known_by_its_own_name_alone(tmp_path, folder, name):
     assert resolve(write(tmp_path / folder, **FAMILIES["chandra"])).name == name
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "used"), [("kimi-k3", "medium", "high"), ("step-3.7", "xhigh", "high")]
+)
+def test_an_effort_that_the_model_lacks_becomes_its_nearest(recipes, name, asked, used):
+    assert apply(recipes[name], {"reasoning_effort": asked}).clamped == {"reasoning_effort": used}
