@@ -129,7 +129,7 @@ class Settings:
     uvicorn_log_level: str = _http("info", "of the access log", choices=_LOG_LEVELS)
     disable_uvicorn_access_log: bool = _http(False, "no access log", action="store_true")
     disable_access_log_for_endpoints: str = _http("", metavar="ROUTE,ROUTE")
-    disable_fastapi_docs: bool = _http(False, "no /docs, /openapi.json", action="store_true")
+    disable_fastapi_docs: bool = _http(False, "no /, /docs, /openapi.json", action="store_true")
     root_path: str = _http("", "the prefix that a proxy strips", "PATH")
     sse_keep_alive_interval: float = _http(
         5.0,

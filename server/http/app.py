@@ -26,6 +26,7 @@ from galley.server.http.middleware.headers import CheckHeaders
 from galley.server.http.middleware.keys import Keys, RequireKey
 from galley.server.http.middleware.origins import CheckOrigin
 from galley.server.http.middleware.request_id import RequestId
+from galley.server.http.page import routes as page
 from galley.server.http.replies import route_path
 from galley.server.http.routes import (
     batch_jobs,
@@ -97,7 +98,9 @@ class Routes:
         app.add_exception_handler(Exception, _reraise)
         routers = [*first, health.router, models.router, ocr.router, stored_responses]
         routers += [files.router, batches.router, batch_jobs.router, controls.router]
-        for router in routers if settings.disable_fastapi_docs else [*routers, document.router]:
+        if not settings.disable_fastapi_docs:
+            routers += [document.router, page.make_router()]
+        for router in routers:
             app.include_router(router)
         for path, route in self._apis.items():
             app.routes.append(Route(path, route, methods=["POST"]))  # for the 405

@@ -14,13 +14,14 @@ from galley.server.core.errors import ApiError, StartupError
 from galley.server.documents.stored import SIGNED_PATH
 from galley.server.http.acceptor import PROBES
 from galley.server.http.middleware.headers import headers_of
+from galley.server.http.page.routes import FILES
 from galley.server.http.replies import route_path
 
 logger = logging.getLogger(__name__)
 
 REREAD_SECONDS = 5.0
 MODELS_PROBE = "/health/models"
-OPEN = frozenset({*PROBES, MODELS_PROBE, "/metrics", "/version", "/docs", "/openapi.json"})
+OPEN = frozenset({*PROBES, MODELS_PROBE, "/metrics", "/version", "/openapi.json", *FILES})
 
 
 @dataclass

@@ -4,7 +4,6 @@ import asyncio
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from galley.server.apis import APIS
@@ -37,11 +36,6 @@ _ERROR = {
         }
     },
 }
-
-
-@router.get("/docs")
-async def docs() -> Response:
-    return get_swagger_ui_html(openapi_url="openapi.json", title="Galley")
 
 
 @router.get("/openapi.json")

@@ -22,7 +22,7 @@ from galley.server.http.state import owner_of, state_of
 from galley.server.ocr import annotations, intake
 from galley.server.ocr.schema import OcrRequest, OcrResponse, Options
 
-router = APIRouter()
+router = APIRouter(tags=["OCR"])
 router.include_router(ocr_pages.router)
 
 _MODE_HEADER = "X-Galley-Image-Mode"
