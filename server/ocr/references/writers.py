@@ -54,7 +54,7 @@ def grounding(blocks: list[Block], size: Size) -> str:
     parts = []
     for block in blocks:
         if block.kind not in ("header", "footer"):
-            label, text = _LABELS.get(block.kind, "text"), _markdown(block)
+            label, text = _LABELS.get(block.kind, "text"), _markdown(block).translate(_PLAIN)
             if block.kind != "table":
                 text = _INNER_HYPHEN.sub("- ", text)
             if block.kind == "caption":
