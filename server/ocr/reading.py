@@ -1,6 +1,7 @@
 """From one page's picture, or a part of it, to blocks: the model's attempts and the second try."""
 
 import asyncio
+import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,10 +10,11 @@ from typing import Any, TypeVar, TypeVarTuple
 from galley.server.core.errors import ApiError, invalid
 from galley.server.documents import jobs
 from galley.server.documents.geometry import Box
+from galley.server.documents.layer import Layer
 from galley.server.documents.pool import WorkerBugError, WorkerError, default_count
 from galley.server.documents.sizing import Sizing
 from galley.server.gateway import Gateway
-from galley.server.ocr import schema
+from galley.server.ocr import references, schema
 from galley.server.ocr.parsers import formats
 from galley.server.ocr.reply import PageResult
 
@@ -39,17 +41,19 @@ class Reader:
         self._failures = 0
 
     async def prepare(self, page: jobs.PageRef, layer: bool) -> jobs.Prepared:
+        layer = layer or self._gateway.backend.takes_references
         return await self.work(jobs.prepare, page, self._gateway.limits.image_bytes, layer)
 
     async def page(self, index: int, page: jobs.PageRef, prepared: jobs.Prepared) -> PageResult:
         if prepared.url is None:
             return PageResult(index, "stop", prepared.geometry)
+        reference = await self._reference(prepared.layer, Box(0, 0, *prepared.geometry.size))
         return await self._recognise(
-            index, prepared.geometry, prepared.url, f"{self._name}-{index}"
+            index, prepared.geometry, prepared.url, f"{self._name}-{index}", reference
         )
 
     async def region(
-        self, index: int, page: jobs.PageRef, geometry: jobs.Geometry, box: Box
+        self, index: int, page: jobs.PageRef, geometry: jobs.Geometry, box: Box, layer: Layer
     ) -> PageResult:
         """Read `box` as a picture of its own. The blocks' boxes are on the whole page."""
         url = await self.work(jobs.region, page, box, self._gateway.limits.image_bytes)
@@ -57,7 +61,7 @@ class Reader:
             return PageResult(index, "stop", geometry)
         name = f"{self._name}-{index}-region-{box.left}-{box.top}"
         part = replace(geometry, size=(box.width, box.height))
-        result = await self._attempt(index, part, url, name, {})
+        result = await self._attempt(index, part, url, name, {}, await self._reference(layer, box))
         blocks = [
             replace(block, box=block.box.moved(box.left, box.top) if block.box else box)
             for block in result.blocks
@@ -76,15 +80,27 @@ class Reader:
                 self._failures += 1
                 raise
 
+    async def _reference(self, layer: Layer | None, area: Box) -> str | None:
+        """What the model should write for `area`, to draft from. A page can be read without it."""
+        if not self._gateway.backend.takes_references:
+            return None
+        if layer:
+            with contextlib.suppress(WorkerError, WorkerBugError):
+                workers = self._gateway.workers
+                return await workers.run(references.write, self._recipe.format, layer, area)
+        return references.write(self._recipe.format, None, area)
+
     async def _recognise(
-        self, index: int, geometry: jobs.Geometry, url: str, name: str
+        self, index: int, geometry: jobs.Geometry, url: str, name: str, reference: str | None
     ) -> PageResult:
-        first = await self._attempt(index, geometry, url, name, {})
+        first = await self._attempt(index, geometry, url, name, {}, reference)
         # A loop that counts or drifts escapes the detector and runs out of tokens instead.
         if first.finish_reason == "stop" or not self._recipe.retry:
             return first
         try:
-            second = await self._attempt(index, geometry, url, f"{name}-retry", self._recipe.retry)
+            second = await self._attempt(
+                index, geometry, url, f"{name}-retry", self._recipe.retry, reference
+            )
         except ApiError as error:
             if error.status != 400:
                 raise
@@ -98,14 +114,20 @@ class Reader:
         return max(first, second, key=_distinct_words)
 
     async def _attempt(
-        self, index: int, geometry: jobs.Geometry, url: str, name: str, overrides: dict[str, Any]
+        self,
+        index: int,
+        geometry: jobs.Geometry,
+        url: str,
+        name: str,
+        overrides: dict[str, Any],
+        reference: str | None,
     ) -> PageResult:
         content = [{"type": "image_url", "image_url": {"url": url}}]
         body = {**overrides, "model": self._model}
         body["messages"] = [{"role": "user", "content": content}]
         if mode := self._options.image_mode:
             body["mm_processor_kwargs"] = {"image_mode": mode} | body.get("mm_processor_kwargs", {})
-        choice = (await self._gateway.chat(body, name))["choices"][0]
+        choice = (await self._gateway.chat(body, name, reference))["choices"][0]
         reason: schema.FinishReason = "stop"
         if choice.get("stop_reason") == "repetition_detected":
             reason = "repetition"

@@ -23,6 +23,7 @@ def service(recipe, chat):
         launch=SimpleNamespace(args=SimpleNamespace(data_parallel_size=1)),
         facts=SimpleNamespace(max_images=1),
         on_gpu=False,
+        takes_references=False,
     )
     gateway = SimpleNamespace(
         recipe=layers.settings(catalog.named(recipe).layers),
@@ -31,7 +32,7 @@ def service(recipe, chat):
         model_names=[recipe],
         workers=_InProcess(),
         office=Office(_InProcess()),
-        chat=chat,
+        chat=lambda body, name, _reference=None: chat(body, name),
     )
     return OcrService(gateway)
 

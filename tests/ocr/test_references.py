@@ -1,15 +1,18 @@
+import asyncio
 import random
 import re
+from unittest import mock
 
 import pytest
 
 from galley.server.documents import jobs
 from galley.server.documents.geometry import Box
 from galley.server.documents.layer import Contents, Layer, Word
+from galley.server.documents.pool import WorkerBugError
 from galley.server.ocr import references
 from galley.server.ocr.parsers import formats
 from galley.server.ocr.references.scaffolds import SCAFFOLDS
-from support.ocr import pages
+from support.ocr import pages, replay
 
 PROSE = "The surveyor counted the oak barrels in Bergen before dawn and wrote the sum down. " * 3
 ROWS = [["Port", "Cargo", "Count"], ["Kyoto", "", "12"], ["Exeter", "oak barrels", "7"]]
@@ -94,3 +97,39 @@ def test_any_words_give_a_reference_of_bounded_size(name):
         words.append(Word(rng.choice(texts), box, at // 2, at % 3, rng.choice([0, 4, 4, 500])))
     text = written(name, Layer.of(Contents(words), "hidden " * 50_000), Box(0, 0, 1000, 1000))
     assert len(text) == references.MAX_CHARACTERS
+
+
+@pytest.mark.parametrize(
+    ("drafts", "kind", "expected"),
+    [
+        (True, "pdf", "words"),
+        (True, "png", "markup"),
+        (True, "fault", "markup"),
+        (False, "pdf", None),
+    ],
+)
+def test_a_page_is_sent_with_its_reference(tmp_path, drafts, kind, expected):
+    page, path = pages.Page(), tmp_path / "page"
+    page.paragraph(60, 150, 475, PROSE)
+    path.write_bytes(
+        pages.saved(pages.picture(page), "PNG") if kind == "png" else pages.pdf([page])
+    )
+    content = f"<|ref|>text<|/ref|><|det|>[[90, 160, 900, 220]]<|/det|>\n{PROSE}"
+    reply = {"choices": [{"finish_reason": "stop", "message": {"content": content}}]}
+    ocr = replay.service("deepseek-ocr", None)
+    ocr.gateway.chat, run = mock.AsyncMock(return_value=reply), ocr.gateway.workers.run
+    ocr.gateway.backend.takes_references = drafts
+
+    async def failing(function, *arguments):
+        if kind == "fault" and function is references.write:
+            raise WorkerBugError("ValueError")
+        return await run(function, *arguments)
+
+    ocr.gateway.workers.run = failing
+    read = asyncio.run(replay.first_page(ocr, path))
+    assert (read.markdown, read.finish_reason) == (PROSE.strip(), "stop")
+    sent = ocr.gateway.chat.call_args_list[0].args[2]
+    if expected == "words":
+        assert f"<|/det|>\n{PROSE.strip()}" in sent
+    else:
+        assert sent == (expected and SCAFFOLDS["grounding"])

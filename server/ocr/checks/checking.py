@@ -25,7 +25,7 @@ async def checked(reader: Reader, page: PageRef, layer: Layer, result: PageResul
         if report.wanted:
             async with asyncio.TaskGroup() as group:
                 tasks = {
-                    box: group.create_task(_crop(reader, result.index, page, geometry, box))
+                    box: group.create_task(_crop(reader, result.index, page, geometry, box, layer))
                     for box in report.wanted
                 }
             crops = {box: task.result() for box, task in tasks.items()}
@@ -47,10 +47,10 @@ async def checked(reader: Reader, page: PageRef, layer: Layer, result: PageResul
 
 
 async def _crop(
-    reader: Reader, index: int, page: PageRef, geometry: Geometry, box: Box
+    reader: Reader, index: int, page: PageRef, geometry: Geometry, box: Box, layer: Layer
 ) -> list[Block] | None:
     try:
-        read = await reader.region(index, page, geometry, box)
+        read = await reader.region(index, page, geometry, box, layer)
     except ApiError as error:
         if error.status not in (400, 413):  # The model may refuse a very narrow picture.
             raise
