@@ -43,7 +43,7 @@ class WorkerBugError(ApiError):
 def default_count() -> int:
     """At least two, so that a page that hangs does not block all others."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(max(cores // 2, 2), 8)
+    return min(max(cores * 3 // 4, 2), 12)
 
 
 class _Worker:

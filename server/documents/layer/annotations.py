@@ -10,7 +10,7 @@ import pypdfium2.raw as pdfium_c
 
 from galley.server.documents.geometry import Box
 from galley.server.documents.layer.canvas import MIN_CONTRAST, Canvas
-from galley.server.documents.layer.contents import FORM, Contents, Word
+from galley.server.documents.layer.contents import FORM, FORMATTED, Contents, Word
 
 _NOT_SHOWN = pdfium_c.FPDF_ANNOT_FLAG_HIDDEN | pdfium_c.FPDF_ANNOT_FLAG_NOVIEW
 _TICKS = (pdfium_c.FPDF_FORMFIELD_CHECKBOX, pdfium_c.FPDF_FORMFIELD_RADIOBUTTON)
@@ -61,7 +61,11 @@ def _add(canvas: Canvas, contents: Contents, annotation: Any, box: Box) -> None:
         if field in _TICKS:
             contents.ticks.append((box, bool(pdfium_c.FPDFAnnot_IsChecked(form, annotation))))
         elif (value := _value(form, annotation, field)) and _shows(canvas, box):
-            _add_value(contents.words, value, box)
+            event = pdfium_c.FPDF_ANNOT_AACTION_FORMAT
+            script = _text(
+                pdfium_c.FPDFAnnot_GetFormAdditionalActionJavaScript, form, annotation, event
+            )
+            _add_value(contents.words, value, box, FORMATTED if script else FORM)
 
 
 def _value(form: Any, annotation: Any, field: int) -> str:
@@ -90,7 +94,7 @@ def _shows(canvas: Canvas, box: Box) -> bool:
     return bool(np.ptp(inside) >= MIN_CONTRAST)
 
 
-def _add_value(words: list[Word], value: str, box: Box) -> None:
+def _add_value(words: list[Word], value: str, box: Box, font: int) -> None:
     """After its label: the nearest word to its left, or else above it."""
 
     def distance(at: int) -> tuple[int, int]:
@@ -111,7 +115,7 @@ def _add_value(words: list[Word], value: str, box: Box) -> None:
             found[0],
             Box(left, top, left + round(step * len(found[0])), top + round(size)),
             line,
-            FORM,
+            font,
             size,
         )
         for found in re.finditer(r"\S+", value)

@@ -12,6 +12,7 @@ from galley.server.documents.layer.rules import Rules
 UNSPACED = "\u0e00-\u0eff\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff"
 # The font of a form's values, which the file holds as Unicode.
 FORM = -1
+FORMATTED = -2  # The same, for a value that the form shows otherwise, as `$1,200.00` for `1200`.
 
 
 class Word(NamedTuple):
@@ -31,9 +32,10 @@ class Contents:
 
     words: list[Word] = field(default_factory=list)
     # Fonts whose glyphs have the heights of the letters that they claim to be.
-    sound_fonts: set[int] = field(default_factory=lambda: {FORM})
+    sound_fonts: set[int] = field(default_factory=lambda: {FORM, FORMATTED})
     garbled: list[Box] = field(default_factory=list)  # Words that show, but whose text is unknown.
     signs: list[Box] = field(default_factory=list)  # The same, of one glyph or two, like bullets.
+    undrawn: list[Box] = field(default_factory=list)  # Words with no font, and no sure text.
     rules: Rules | None = None
     struck: set[Box] = field(default_factory=set)  # Words with a line through them.
     # The x and y of detail other than text and rules: pictures, or writing drawn as shapes.

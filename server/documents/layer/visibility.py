@@ -19,7 +19,7 @@ from galley.server.documents.layer.characters import Characters
 _MAX_DEPTH = 3
 _MIN_SIZE = 3  # Pixels to the em.
 _ROWS = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
-_FIRST_BEYOND_LATIN = 0x250
+_NO_GLYPH = 0.1  # The height of a missing glyph, at most.
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Sight:
     bare: Grey  # The page without its text.
     seen: Flags
     fontless: Flags  # Seen if their font were installed.
+    untested: Flags  # Without a font too, but it is not known whether they would be seen.
     piled: Flags  # Of an object that overlaps another.
 
 
@@ -34,7 +35,7 @@ def look(canvas: Canvas, characters: Characters, spans: Ints) -> Sight:
     """`spans` are the start and the end of each word."""
     seen = np.zeros_like(characters.painted)
     if not characters.painted.any():
-        return Sight(canvas.grey, seen, seen, seen)
+        return Sight(canvas.grey, seen, seen, seen, seen)
     owners = characters.owners
     every = set(owners[characters.painted].tolist())
     bare = canvas.without(every)
@@ -47,8 +48,14 @@ def look(canvas: Canvas, characters: Characters, spans: Ints) -> Sight:
     for picture, tested in tests:
         seen[tested] = _inked(differs(picture, bare), characters.boxes[tested])
     legible = characters.painted & (characters.sizes >= _MIN_SIZE)
-    lacking = legible & ~seen & ~characters.embedded & (characters.codes >= _FIRST_BEYOND_LATIN)
-    return Sight(bare, seen & legible, _fontless(canvas, characters, lacking, every, bare), piled)
+    heights = characters.boxes[:, 3] - characters.boxes[:, 1]
+    widths = characters.boxes[:, 2] - characters.boxes[:, 0]
+    is_blank = np.char.isspace(characters.codes.astype("<u4").view("<U1"))
+    lacking = (
+        legible & ~characters.embedded & ~is_blank & (np.minimum(heights, widths) <= _NO_GLYPH)
+    )
+    fontless, untested = _fontless(canvas, characters, lacking, every, bare)
+    return Sight(bare, seen & legible, fontless, untested, piled)
 
 
 def extents(boxes: Floats, spans: Ints) -> Floats:
@@ -75,7 +82,7 @@ def _inked(ink: Flags, boxes: Floats) -> Flags:
         hits = (following < offsets + ends[which]) & (offsets >= 0) & (offsets < ink.size)
         return np.asarray(hits.any(axis=1))
 
-    inked: Flags = bottom - top > 0.1  # A missing glyph has no height.
+    inked: Flags = bottom - top > _NO_GLYPH
     missed = inked.copy()
     missed[inked] = ~crosses(inked, slice(2, 3))
     inked[missed] = crosses(missed, slice(2)) & crosses(missed, slice(3, 5))
@@ -109,27 +116,33 @@ def _depths(canvas: Canvas, characters: Characters, spans: Ints) -> dict[int, in
 
 def _fontless(
     canvas: Canvas, characters: Characters, lacking: Flags, every: set[int], bare: Grey
-) -> Flags:
+) -> tuple[Flags, Flags]:
     """Tests Latin letters in their place, which have the same colour, clip and cover."""
-    fontless = np.zeros_like(lacking)
+    fontless, untested = np.zeros((2, len(lacking)), bool)
     if not lacking.any():
-        return fontless
+        return fontless, untested
+    cells = characters.cells(list(range(len(lacking))))
+    characters.boxes[lacking] = cells[lacking]
     owners = set(characters.owners[lacking].tolist())
-    cells = characters.cells(np.flatnonzero(lacking).tolist())
-    for owner, length in zip(*np.unique(characters.owners, return_counts=True), strict=True):
-        if owner in owners:
-            _stand_in(ctypes.cast(int(owner), pdfium_c.FPDF_PAGEOBJECT), int(length))
-    characters.boxes[lacking] = cells
+    for owner in owners:
+        own = characters.owners == owner
+        length = (cells[own, 2:].max(axis=0) - cells[own, :2].min(axis=0)).max()
+        ems = min(length / characters.sizes[own][0], 3 * np.count_nonzero(own))
+        if not _stand_in(ctypes.cast(owner, pdfium_c.FPDF_PAGEOBJECT), ems):
+            untested |= own & lacking
+    cells = cells[lacking]
     middles = cells + np.tile(cells[:, 2:] - cells[:, :2], 2) * [0.2, 0.2, -0.2, -0.2]
     fontless[lacking] = _inked(differs(canvas.without(every - owners), bare), middles)
-    return fontless
+    return fontless, untested
 
 
-def _stand_in(text: pdfium_c.FPDF_PAGEOBJECT, length: int) -> None:
-    # Each character of these scripts is an em wide.
-    size = ctypes.c_float()
+def _stand_in(text: pdfium_c.FPDF_PAGEOBJECT, ems: float) -> bool:
+    """False if the font cannot draw those either."""
+    size, left, bottom, right, top = (ctypes.c_float() for _ in range(5))
     pdfium_c.FPDFTextObj_GetFontSize(text, size)
-    letters = (ctypes.c_ushort * (3 * length + 1))(*b"HHH" * length)
-    pdfium_c.FPDFText_SetText(text, letters)
-    places = [size.value * at / 3 for at in range(1, 3 * length)]
+    length = max(round(3 * ems) - 1, 2)
+    pdfium_c.FPDFText_SetText(text, (ctypes.c_ushort * (length + 1))(*b"H" * length))
+    places = [size.value * at / 3 for at in range(1, length)]
     pdfium_c.FPDFText_SetPositions(text, (ctypes.c_float * len(places))(*places), len(places))
+    pdfium_c.FPDFPageObj_GetBounds(text, left, bottom, right, top)
+    return min(right.value - left.value, top.value - bottom.value) > _NO_GLYPH

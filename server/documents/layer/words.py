@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from itertools import pairwise
 
 import numpy as np
 
@@ -56,6 +57,7 @@ def gather(characters: Characters, sight: Sight) -> tuple[Contents, str]:
         return contents, ""
     firsts = spans[:, 0]
     unknown = set(firsts[_any(fonts.garbled | fonts.symbols, spans)].tolist())
+    untested = set(firsts[_any(sight.untested, spans)].tolist())
     shows = sight.seen | sight.fontless
     # Punctuation is too thin to be judged alone.
     matters = np.char.isalnum(characters.codes.astype("<u4").view("<U1"))
@@ -79,7 +81,10 @@ def gather(characters: Characters, sight: Sight) -> tuple[Contents, str]:
         text, box = _cleaned(characters.text[start:stop]), Box(*sides)
         gap, end = characters.text[end:start], stop
         if not is_visible:
+            contents.undrawn += [box] if start in untested and box.width and box.height else []
             hidden.append(text.replace(_BREAK, ""))
+        elif not is_drawn and _UNKNOWN.search(text):
+            contents.undrawn.append(box)
         elif start in unknown or _UNKNOWN.search(text):
             (contents.garbled if box.width > 1.2 * box.height else contents.signs).append(box)
         elif text and not (start in piled and _is_double(text, box, places)):
@@ -97,6 +102,16 @@ def gather(characters: Characters, sight: Sight) -> tuple[Contents, str]:
     for at, word in enumerate(contents.words):
         if _BREAK in word.text:
             contents.words[at] = word._replace(text=word.text.replace(_BREAK, "-"))
+    contents.ticks += [
+        (word.box._replace(right=word.box.left + round(word.size)), word.text[0] != "☐")
+        for word, label in pairwise(contents.words)
+        if word.text[0] in "☐☑☒" and (len(word.text) > 1 or word.line == label.line)
+    ]
+    # Glyphs that each have a line to themselves are bullets.
+    if len({box.top for box in contents.undrawn if box.width < 1.2 * box.height}) == len(
+        contents.undrawn
+    ):
+        contents.undrawn = []
     return contents, " ".join(hidden)
 
 

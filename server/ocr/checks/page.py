@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from galley.server.documents.findings import Finding
 from galley.server.documents.geometry import Box, Size
 from galley.server.documents.layer import Contents, Layer
-from galley.server.ocr.checks import headings, marks, regions, spelling, surplus
+from galley.server.ocr.checks import cells, headings, marks, regions, spelling, surplus
 from galley.server.ocr.checks.edits import Edits
 from galley.server.ocr.checks.matching import Match
 from galley.server.ocr.checks.omissions import Omissions, Region
@@ -37,6 +37,9 @@ def check(
     """`artwork` is whether to look for pictures that the model passed over."""
     contents = layer.contents()
     report = Report(blocks)
+    if box := Box.around(contents.undrawn):
+        message = "Text here is in a font that is neither embedded nor installed."
+        report.findings.append(Finding("doubt", "undrawn_text", message, box))
     match = None
     if contents.words or contents.garbled:
         state = _Comparison(contents, blocks, size)
@@ -84,6 +87,7 @@ class _Comparison:
     def mended(self, findings: list[Finding]) -> list[Block]:
         match, gone, added = self.match, set(self.surplus.repeated), []
         own = [*self.findings, *spelling.correct(match, self.trust, self.contents, self.edits)]
+        own += cells.misplaced(match)
         for region in [*self.regions, *regions.unknown(match, self.contents, self.size, False)]:
             blocks, replaced, said = regions.filled(match, self.trust, self.contents, region)
             added += blocks

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from galley.server.documents.findings import Finding
 from galley.server.documents.layer import Contents
+from galley.server.documents.layer.contents import FORMATTED
 from galley.server.ocr.checks.edits import WALLS, Edits
 from galley.server.ocr.checks.matching import Match
 from galley.server.ocr.checks.places import inside
@@ -27,6 +28,8 @@ def correct(match: Match, trust: Trust, contents: Contents, edits: Edits) -> Ite
     last = None
     for at in sorted(match.found):
         word, place = match.words[at], match.found[at]
+        if word.font == FORMATTED:
+            continue
         is_exact = _EXACT.search(word.text)
         if (is_exact or at in match.misread) and match.text.in_math.isdisjoint(place):
             if is_exact:

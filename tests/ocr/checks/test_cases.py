@@ -75,3 +75,9 @@ def test_a_request_can_turn_the_check_off(case):
     read = case("contract", check_text=False)
     assert "~~" not in read.text
     assert "text_layer" not in read.said("checked")
+
+
+def test_text_with_neither_a_font_nor_a_known_encoding_is_flagged(read):
+    data = (CASES / "cjk-mixed.pdf").read_bytes().replace(b"/UniGB-UCS2-H", b"/Identity-H  ")
+    found = read(data, (CASES / "cjk-mixed.doctags").read_text())
+    assert (found.text, found.page.outcome) == ("Invoice 2031-044\n\nTotal: 1,250.00", "doubt")

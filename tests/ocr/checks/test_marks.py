@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from support.ocr import pages
-from tests.ocr.checks.answers import annotated, answer, between, line, notice, otsl, tag
+from tests.ocr.checks.answers import annotated, answer, between, line, notice, otsl, remapped, tag
 
 VIEWER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 TEXT = "Cancelled orders are kept on file."
@@ -126,3 +126,20 @@ def test_no_text_of_the_file_becomes_a_script_a_link_or_an_image(read):
         )
 
     holds()
+
+
+def test_a_value_that_the_form_formats_stays_as_it_is_shown(read):
+    field = (
+        "/Subtype /Widget /FT /Tx /DA (/Helv 10 Tf 0 g) /T (a) /V (1200.5) /Rect [80 336 160 352]"
+    )
+    formatted = f"{field} /AA << /F << /S /JavaScript /JS (AFNumber_Format) >> >>"
+    data = annotated(notice("Fee:"), formatted, catalog=FORM)
+    assert read(data, answer(line(160, "Fee: $1,200.50"))).text == between("Fee: $1,200.50")
+    assert read(data, answer(line(160, "Fee:"))).text == between("Fee: 1200.5")
+
+
+def test_a_box_printed_as_a_character_keeps_its_state(read):
+    page = notice()
+    page.write(40, 160, "~ Paid leave", font="sans")
+    found = read(remapped(page, {"~": "☑"}), answer(line(160, "Paid leave", "checkbox_unselected")))
+    assert found.page.markdown == between("- [x] Paid leave")

@@ -103,3 +103,13 @@ def test_a_ligature_mapped_to_a_digit_is_no_identifier(read):
     page, text = notice(), "The docket lists the injury for the second quarter."
     page.write(40, 160, text, font="sans")
     assert read(remapped(page, {"j": "5"}), answer(line(160, text))).page.markdown == between(text)
+
+
+@pytest.mark.parametrize("wrong", [["Kyoto", "", "31"], ["Kyoto", "48", ""]])
+def test_a_number_in_the_wrong_row_or_column_is_flagged(read, wrong):
+    page, last = notice(), ["Exeter", "48", "7.25"]
+    page.table(40, 150, rows := [*ROWS, ["Kyoto", "31", ""], last])
+    assert read(page, answer(tag("otsl", 150, 250, otsl(rows)))).page.outcome == "stop"
+    last = ["Exeter", "31", "7.25"] if "48" in wrong else last
+    found = read(page, answer(tag("otsl", 150, 250, otsl([*ROWS, wrong, last]))))
+    assert found.page.outcome == "doubt" or found.text == between(piped(rows))
