@@ -127,7 +127,7 @@ def _fontless(
     for owner in owners:
         own = characters.owners == owner
         length = (cells[own, 2:].max(axis=0) - cells[own, :2].min(axis=0)).max()
-        ems = min(length / characters.sizes[own][0], 3 * np.count_nonzero(own))
+        ems = min(float(length / characters.sizes[own][0]), 3 * int(own.sum()))
         if not _stand_in(ctypes.cast(owner, pdfium_c.FPDF_PAGEOBJECT), ems):
             untested |= own & lacking
     cells = cells[lacking]

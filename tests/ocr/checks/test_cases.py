@@ -79,5 +79,6 @@ def test_a_request_can_turn_the_check_off(case):
 
 def test_text_with_neither_a_font_nor_a_known_encoding_is_flagged(read):
     data = (CASES / "cjk-mixed.pdf").read_bytes().replace(b"/UniGB-UCS2-H", b"/Identity-H  ")
+    data = data.replace(b"(GB1)", b"(Own)")
     found = read(data, (CASES / "cjk-mixed.doctags").read_text())
     assert (found.text, found.page.outcome) == ("Invoice 2031-044\n\nTotal: 1,250.00", "doubt")

@@ -105,11 +105,16 @@ def test_a_ligature_mapped_to_a_digit_is_no_identifier(read):
     assert read(remapped(page, {"j": "5"}), answer(line(160, text))).page.markdown == between(text)
 
 
-@pytest.mark.parametrize("wrong", [["Kyoto", "", "31"], ["Kyoto", "48", ""]])
-def test_a_number_in_the_wrong_row_or_column_is_flagged(read, wrong):
+def test_a_number_in_the_wrong_column_is_flagged(read):
     page, last = notice(), ["Exeter", "48", "7.25"]
     page.table(40, 150, rows := [*ROWS, ["Kyoto", "31", ""], last])
     assert read(page, answer(tag("otsl", 150, 250, otsl(rows)))).page.outcome == "stop"
-    last = ["Exeter", "31", "7.25"] if "48" in wrong else last
-    found = read(page, answer(tag("otsl", 150, 250, otsl([*ROWS, wrong, last]))))
-    assert found.page.outcome == "doubt" or found.text == between(piped(rows))
+    found = read(page, answer(tag("otsl", 150, 250, otsl([*ROWS, ["Kyoto", "", "31"], last]))))
+    assert found.said("doubt") == {"table"}
+
+
+def test_a_number_in_the_wrong_row_is_flagged(read):
+    page = notice()
+    page.table(40, 150, [*ROWS, ["Kyoto", "31", ""], ["Exeter", "48", "7.25"]])
+    wrong = [*ROWS, ["Kyoto", "31", "7.25"], ["Exeter", "48", ""]]
+    assert read(page, answer(tag("otsl", 150, 250, otsl(wrong)))).said("doubt") == {"table"}
