@@ -96,6 +96,12 @@ class Connection(HttpToolsProtocol):
         self._unparsed = 0
         super().on_body(body)
 
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        # uvicorn stops reading after a large piece of body, even the last, and would then not see
+        # the client leave.
+        self.flow.resume_reading()
+
     def resume_writing(self) -> None:
         self._unsent = 0
         super().resume_writing()

@@ -90,6 +90,16 @@ def test_a_client_that_leaves_frees_its_work(start, data, caplog):
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
+def test_a_client_that_leaves_after_a_large_body_frees_its_work(start):
+    front, data = start(), wire("wait", user="x" * 70_000)
+    sock = front.connect(data[:1000])
+    eventually(lambda: not is_empty(front))
+    sock.sendall(data[1000:])  # More than uvicorn takes before it stops reading.
+    eventually(lambda: front.gateway.working == 1)
+    sock.close()
+    eventually(lambda: is_empty(front) and not front.gateway.working)
+
+
 def test_a_client_that_leaves_mid_upload_frees_its_place(start):
     front = start()
     sock = front.connect(head(100) + b"{")
