@@ -1,4 +1,4 @@
-"""Tunes vLLM's expert kernel for DeepSeek-OCR's layers on this GPU, and times it beside the default.
+"""Tunes vLLM's expert kernel for DeepSeek-OCR on this GPU, and times it beside the default.
 
     python -m benchmarks.experts [--write FOLDER]
 

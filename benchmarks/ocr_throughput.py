@@ -36,8 +36,8 @@ STOCK = (
 )
 STOCK_ENV = {"TRITON_ALLOW_NON_CONSTEXPR_GLOBALS": "1"}
 NGRAMS = (
-    """--speculative-config '{"prompt_lookup_min": 1, "prompt_lookup_max": 5}' """
-    "--spec-method ngram_gpu --spec-tokens"
+    "--speculative-config.method ngram_gpu --speculative-config.prompt_lookup_min 1 "
+    "--speculative-config.prompt_lookup_max 5 --speculative-config.num_speculative_tokens"
 )
 # Each server's command, and the GiB of its cache: they share the card.
 SERVERS = {
@@ -47,7 +47,7 @@ SERVERS = {
     "ngrams": (f"{STOCK} --api-server-count 12 {NGRAMS} 3 --max-cudagraph-capture-size 1024", 28),
     "ngrams-alone": (f"{STOCK} --max-num-seqs 4 {NGRAMS} 7", 1),
 }
-UNCHECKED = {"checks": False}
+UNCHECKED = {"check_text": False}
 
 
 class Arm(NamedTuple):

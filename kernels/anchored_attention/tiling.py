@@ -30,4 +30,4 @@ def decode(group: int, head: int) -> Tiling:
 
 
 def prefill(head: int) -> Tiling:
-    return Tiling(rows=64, keys=64 if head <= 128 else 32, warps=4, stages=3)
+    return Tiling(64, keys=64 if head <= 128 else 32, warps=4, stages=5 if head <= 128 else 3)

@@ -12,6 +12,7 @@ _ELEMENT = re.compile(r"<(\w+)>((?:<loc_\d+>){4})(.*?)</\1>", re.DOTALL)
 _CELL = re.compile(r"<(fcel|ched|rhed|srow|ecel|lcel|ucel|xcel)>([^<]*)")
 _TAG = re.compile(r"</?\w+>")
 _HYPHEN = re.compile(r"(?<=[a-zA-Z])-(?=\w)")
+_SECOND_MARK = re.compile(r"^- (?=\(?\w{1,2}[.)] )|(?<=^- )[·•] ")
 # DocTags' element: DeepSeek-OCR's label, and the Markdown around the text.
 _FORMS = {
     "title": ("title", "# {}"),
@@ -34,6 +35,8 @@ def grounded(doctags: str) -> str:
         text = form.format(_HYPHEN.sub("- ", _TAG.sub("", own).strip()))
         if tag.startswith("page_"):
             continue
+        if tag == "list_item":
+            text = _SECOND_MARK.sub("", text)
         if tag == "otsl":
             label, text = "table", _table(own)
         blocks.append(f"<|ref|>{label}<|/ref|><|det|>[{box}]<|/det|>\n{text}")

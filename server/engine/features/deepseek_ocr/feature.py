@@ -2,6 +2,8 @@ import math
 from typing import Any, NamedTuple
 
 from vllm import ModelRegistry
+from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON, tl
 
 from galley.server.core.errors import StartupError
@@ -12,6 +14,14 @@ from galley.server.engine.base.patching import patch
 from .modes import MODES, OCR2_MODES, Mode
 
 _RECIPE_KEYS = {"image_mode": "default_mode", "max_crops": "max_crops"}
+_GRAPH_SIZES = (*(1, 2, 4, 8, 16, 32), *range(64, 512, 64), *range(512, 2048, 128))
+_GRAPH_SIZES += tuple(range(2048, 6144 + 1, 256))
+# Flags with which the operator has chosen the graphs, or may have ruled out FlashAttention 3.
+_OWN_GRAPHS = {
+    *("enforce_eager", "compilation_config", "optimization_level", "performance_mode"),
+    *("cudagraph_capture_sizes", "max_cudagraph_capture_size", "kv_cache_dtype"),
+    *("attention_backend", "attention_config", "speculative_config", "spec_method"),
+}
 
 
 class Member(NamedTuple):
@@ -40,6 +50,8 @@ class DeepseekOcrModes(Feature):
             )
         _check_tensor_parallel(launch)
         _adopt_processor_defaults(launch)
+        if "anchored" not in launch.plugins:  # Its graphs hold only decoding.
+            _capture_whole_steps(launch)
         if (launch.args.media_io_kwargs or {}).get("image"):
             raise StartupError(
                 "For this model Galley decodes images itself, to RGB on white, so the `image` "
@@ -112,6 +124,19 @@ def _check_tensor_parallel(launch: Launch) -> None:
                 f"--tensor-parallel-size {size} does not divide the model's {count} {what}. "
                 f"Use {sizes}; to put more GPUs to work, use --data-parallel-size."
             )
+
+
+def _capture_whole_steps(launch: Launch) -> None:
+    """The decoder is so small that launching a step takes longer than running it.
+
+    FlashAttention 3 lets a graph hold prompts too, which leaves torch.compile nothing to gain.
+    """
+    on_hopper = current_platform.is_cuda() and current_platform.is_device_capability(90)
+    if on_hopper and not _OWN_GRAPHS & (launch.given | launch.recipe.engine.keys()):
+        compilation = launch.args.compilation_config
+        compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.FULL
+        reason = "whole steps in CUDA graphs, prompts too, without torch.compile"
+        launch.set("cudagraph_capture_sizes", list(_GRAPH_SIZES), reason)
 
 
 def _adopt_processor_defaults(launch: Launch) -> None:

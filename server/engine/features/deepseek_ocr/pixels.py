@@ -27,7 +27,7 @@ _MAX_ASPECT = 32
 class Packed(NamedTuple):
     """One image; the names are those of the model's arguments, which get a batch of each."""
 
-    pages: torch.Tensor  # uint8 [height, width, 3]: the image itself, or fitted to its view
+    pages: torch.Tensor  # uint8 [height, width, 3 or 1]: the image itself, or fitted to its view
     sheets: torch.Tensor  # the uncut tiles; empty if there are none, or if the worker makes them
     sizes: torch.Tensor  # the view's side, then width and height of the fitted page and the sheet
 
@@ -47,7 +47,7 @@ def pack(image: Image.Image, layout: Layout, *, worker_resizes: bool) -> Packed:
 
     modest = image.width * image.height <= _MAX_SHRINKING * (side * side + sheet[0] * sheet[1])
     if worker_resizes and modest and not _is_sliver(image):
-        return Packed(torch.from_numpy(np.array(image)), nothing, sizes)
+        return Packed(_octets(image), nothing, sizes)
     return Packed(
         _resized(image, fitted), _resized(image, sheet) if layout.rows else nothing, sizes
     )
@@ -63,12 +63,23 @@ def unpack(packed: Packed, resize: Resize | None) -> tuple[torch.Tensor, torch.T
     side, width, height, sheet_width, sheet_height = sizes.tolist()
     if resize is not None:
         if sheet_height and not len(sheet):
-            sheet = resize(page, sheet_width, sheet_height)
+            sheet = resize(page, sheet_width, sheet_height).expand(-1, -1, 3).contiguous()
         page = resize(page, width, height)
     view = page.new_full((side, side, 3), _GREY)
     left, top = round((side - width) / 2), round((side - height) / 2)
     view[top : top + height, left : left + width] = page
     return view, sheet
+
+
+def _octets(image: Image.Image) -> torch.Tensor:
+    """One channel if the image is grey. `np.array(image)` would hold the GIL for milliseconds."""
+    padded = np.empty((image.height, image.width, 4), np.uint8)
+    view = Image.frombuffer("RGBX", image.size, padded, "raw", "RGBX", 0, 1)
+    view.readonly = 0
+    view.paste(image)
+    red, green, blue, _ = np.moveaxis(padded, -1, 0)
+    grey = np.array_equal(red, green) and np.array_equal(red, blue)
+    return torch.from_numpy(np.stack([red] if grey else [red, green, blue], axis=-1))
 
 
 def _is_sliver(image: Image.Image) -> bool:

@@ -1,13 +1,16 @@
 """What start-up decides and refuses for the family, before any weights load."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+from vllm.config import CompilationConfig, CUDAGraphMode
 
 from galley.recipes import Checkpoint, apply, resolve
 from galley.server.core.errors import StartupError
 from galley.server.core.settings import Settings
 from galley.server.engine.base.launch import Launch
+from galley.server.engine.features.deepseek_ocr import feature
 from galley.server.engine.features.deepseek_ocr.feature import DeepseekOcrModes
 from galley.server.engine.features.image_limit.feature import ImageLimit
 from support import shapes
@@ -23,6 +26,7 @@ def configure(tmp_path):
             (tmp_path / "recipe.yaml").write_text(recipe)
             recipe = str(tmp_path / "recipe.yaml")
         args = SimpleNamespace(**UNSET | {"tensor_parallel_size": 1} | flags)
+        args.compilation_config, args.cudagraph_capture_sizes = CompilationConfig(), None
         launch = Launch(args, frozenset(flags), Settings(), checkpoint, resolve(checkpoint, recipe))
         ImageLimit().configure(launch)
         DeepseekOcrModes().configure(launch)
@@ -99,3 +103,17 @@ def test_vllms_encoder_graphs_are_refused(configure):
 def test_a_worker_that_runs_vllms_model_fails_the_start():
     with pytest.raises(RuntimeError, match="knows no resolution modes"):
         DeepseekOcrModes().report(SimpleNamespace(get_model=object), {})
+
+
+@pytest.mark.parametrize(
+    ("capability", "flags", "whole"),
+    [(90, {}, True), (80, {}, False), (90, {"enforce_eager": True}, False)],
+)
+def test_whole_steps_are_captured_on_hopper_unless_flags_say_otherwise(
+    configure, capability, flags, whole
+):
+    with mock.patch.object(feature, "current_platform") as platform:
+        platform.is_device_capability = lambda wanted: wanted == capability
+        args = configure(**flags).args
+    assert (args.cudagraph_capture_sizes is not None) == whole
+    assert (args.compilation_config.cudagraph_mode == CUDAGraphMode.FULL) == whole

@@ -96,6 +96,17 @@ def test_the_frontend_and_the_worker_resize_a_tall_image_alike():
     assert torch.equal(early, late)
 
 
+@pytest.mark.parametrize(("speck", "channels"), [((9, 9, 9), 1), ((9, 9, 8), 3), ((9, 8, 9), 3)])
+def test_a_grey_image_travels_as_one_channel_and_gives_the_same_views(speck, channels):
+    image = noise(700, 400).convert("L").convert("RGB")
+    image.putpixel((699, 399), speck)
+    layout = lay_out(*image.size, MODES["gundam"], 2)
+    packed = pixels.pack(image, layout, worker_resizes=True)
+    assert packed.pages.shape == (400, 700, channels)
+    early = pixels.unpack(pixels.pack(image, layout, worker_resizes=False), None)
+    torch.testing.assert_close(pixels.unpack(packed, reference.resize), early, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("size", "mode", "whole"),
     [
@@ -107,7 +118,7 @@ def test_the_frontend_and_the_worker_resize_a_tall_image_alike():
 )
 def test_only_an_image_of_modest_size_travels_whole(size, mode, whole):
     packed = pixels.pack(
-        Image.new("RGB", size), lay_out(*size, MODES[mode], 6), worker_resizes=True
+        Image.new("RGB", size, "red"), lay_out(*size, MODES[mode], 6), worker_resizes=True
     )
     assert (packed.pages.shape == (size[1], size[0], 3)) == whole
 

@@ -42,6 +42,7 @@ STOCK_FLAGS = ["--no-enable-prefix-caching", "--mm-processor-cache-gb", "0", *PA
 SHAPE = "deepseek-ocr" if HAS_GPU else "deepseek-ocr-small"
 ENGINES = {
     "ocr": (serving.serve, SHAPE, ROOM),
+    "default": (serving.serve, SHAPE, ROOM[:-2]),
     "launch-line": (serving.serve, "deepseek-ocr-small", [*LAUNCH_LINE.split(), *PART_OF_THE_CARD]),
     "ocr-2": (serving.serve, "deepseek-ocr-2-small", ROOM),
     "stock": (serving.stock, "deepseek-ocr-small", ["--dtype", "float16", *STOCK_FLAGS]),
@@ -84,6 +85,11 @@ def engine(request, tmp_path_factory):
 @pytest.fixture
 def ocr(engine):
     return engine("ocr")
+
+
+@pytest.fixture
+def default(engine):
+    return engine("default")
 
 
 @pytest.fixture
@@ -269,3 +275,25 @@ def test_ocr_2_has_its_own_counts_and_values(ocr_2, page):
     assert [token == 300 for token in reply.choices[0].token_ids[:21]] == [True] * 20 + [False]
     with pytest.raises(openai.BadRequestError, match="max_crops"):
         ask(ocr_2, part, image_mode="base")
+
+
+@pytest.mark.gpu
+def test_graphs_that_hold_prompts_give_the_same_replies(default, ocr):
+    assert max(recipe(default)["engine.cudagraph_capture_sizes"]) == 6144
+    assert "default MoE config" not in default.log()
+    pages = [image(picture(report(seed), dpi=100)) for seed in range(12)]
+
+    def replies(server):
+        """Of unlike lengths, so that prompts join steps that decode."""
+        with ThreadPoolExecutor(5) as pool:
+            return list(pool.map(lambda n: ask(server, pages[n], length=8 + 5 * n), range(12)))
+
+    compared = 0
+    for pair in zip(replies(default), replies(ocr), strict=True):
+        assert distance(*pair) < 0.1
+        for ours, theirs in zip(*(each.choices[0].logprobs.content for each in pair), strict=True):
+            assert ours.logprob == pytest.approx(theirs.logprob, abs=0.3)
+            compared += 1
+            if ours.token != theirs.token:  # a near-tie, by the line above
+                break
+    assert compared > 100

@@ -1,0 +1,1 @@
+"""A residual sum and its layer norm, in one pass."""
