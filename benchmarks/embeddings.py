@@ -3,7 +3,7 @@
     python -m benchmarks.embeddings [speed] [agreement] [-- FLAGS FOR THE SERVERS]
 
 For speed, both servers stay up and take turns at the same requests. On a GPU that part is saved as
-`gpu`, and each client sends 20 times as many. Agreement needs `pip install sentence-transformers`.
+`gpu`, and each client sends 5 times as many. Agreement needs `pip install sentence-transformers`.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from support.serving import MARCO, MINILM, Server, serve, stock
 
 # Galley would choose float32 on most CPUs, and vLLM a slower 16-bit type.
 CPU_FLAGS = ["--enforce-eager", "--dtype", "float32"]
-GPU_REPEATS = 20
+GPU_REPEATS = 5
 # Clients, requests from each, texts in a request, and words in a text.
 LOADS = [(1, 32, 1, 8), (16, 6, 1, 8), (1, 1, 256, 8), (2, 1, 16, 100)]
 WORDS = " ".join(ANSWERS.values()).split()
