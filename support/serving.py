@@ -120,6 +120,7 @@ def run(command, port, *, env=None, wait=True, api_key=None, log=None, cwd=None)
     # With the interpreter on, vLLM would take Triton for usable and pick its GPU runner.
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     defaults = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1"}
+    defaults["GALLEY_VERBOSE"] = "1"
     if "--enforce-eager" in command and STOCK[2] in command:
         # Otherwise the first request for logprobs compiles for most of a minute.
         defaults["TORCH_COMPILE_DISABLE"] = "1"

@@ -1,6 +1,6 @@
 # The default model with no GPU, to try the chart on any cluster.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-args: [--enforce-eager, --max-model-len, 2048]
+args: [--max-model-len, 2048]
 gpus: 0
 resources:
   requests: {cpu: 2, memory: 6Gi}

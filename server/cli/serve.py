@@ -12,7 +12,7 @@ import uvloop
 
 from galley.recipes import RecipeError, secrets
 from galley.recipes.resolution import file_environment
-from galley.server.core import attempt
+from galley.server.core import attempt, cues
 from galley.server.core.attempt import Attempt, StartAgain
 from galley.server.core.command_line import for_vllm, from_config, greedy_flag
 from galley.server.core.errors import StartupError
@@ -128,11 +128,14 @@ def _run(
         raise
     except Exception as error:
         cause = failures.explain(error)
+        # Our own messages say it all.
+        explained = isinstance(error, StartupError | RecipeError)
     if this.mtp == "ours" and this.mtp_failure is None:
         logger.warning("Starting again without MTP, since the start with it failed: %s", cause)
         raise StartAgain(replace(this, mtp=None, mtp_failure=cause))
     if this.mtp == "shared":
         cause += " MTP was on by default: to rule it out, start every node with --mtp off."
+    cues.send("end" if explained else "reveal")
     return _fail(cause, own.log_format)
 
 
@@ -141,13 +144,17 @@ def _run_frontend(
 ) -> int:
     for warning in check_exposure(own, guards):
         logger.warning(warning)
+    environment.begin_start(own)
     port = Port(own)
     # FastAPI takes a while to import, and the port answers probes meanwhile.
+    from galley.server.runtime.download import Download
     from galley.server.runtime.frontend import Frontend
     from galley.server.runtime.primary import Primary
 
     frontend = Frontend(own, guards, port.channels[0])
-    return uvloop.run(frontend.run(Primary(words, parser, own, guards, port)))
+    primary = Primary(words, parser, own, guards, port, Download(words))
+    primary.import_engine()
+    return uvloop.run(frontend.run(primary))
 
 
 def check_exposure(own: Settings, guards: GuardSettings) -> list[str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 import orjson
 
 from galley.recipes.errors import CANNOT_WRITE
+from galley.server.core import cues, noise
 from galley.server.core.errors import ApiError
 
 REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
@@ -57,7 +58,7 @@ def handler() -> logging.Handler:
     logging.getLogger("vllm").setLevel(os.environ.get("VLLM_LOGGING_LEVEL", level).upper())
     logging.getLogger("uvicorn").setLevel(max(logging.WARNING, logging.getLogger("galley").level))
     logging.captureWarnings(True)
-    stream = logging.StreamHandler(sys.stdout)
+    stream = (_Cued if cues.VARIABLE in os.environ else logging.StreamHandler)(sys.stdout)
     stream.addFilter(_is_not_a_refusal)
     stream.addFilter(_shorten_disk_error)
     as_json = os.environ.get(_FORMAT_VARIABLE) == "json"
@@ -65,6 +66,33 @@ def handler() -> logging.Handler:
     if as_json:
         _adopt_library_loggers(stream)
     return stream
+
+
+def is_customised() -> bool:
+    """Whether the operator has set up vLLM's log by its variables, and so wants to read it."""
+    return (
+        os.environ.get("VLLM_LOGGING_CONFIG_PATH") != str(_CONFIG)
+        or os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG"
+    )
+
+
+class _Cued(logging.StreamHandler):  # type: ignore[type-arg]
+    """Marks the records that even a quiet start shows."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = super().format(record)
+        if not _is_for_the_operator(record):
+            return text
+        return "\n".join(cues.line("show", line) for line in text.split("\n"))
+
+
+def _is_for_the_operator(record: logging.LogRecord) -> bool:
+    if record.levelno < logging.WARNING:
+        return record.name == "galley"
+    if record.name.startswith("vllm"):
+        return not any(text in str(record.msg) for text in noise.WARNINGS)
+    # Other libraries warn those who program with them.
+    return record.name.startswith("galley") or record.levelno >= logging.ERROR
 
 
 def _is_not_a_refusal(record: logging.LogRecord) -> bool:

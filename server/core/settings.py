@@ -117,6 +117,7 @@ class Settings:
         type=_seconds,
     )
     log_format: str = _server("text", "default text", choices=("text", "json"))
+    verbose: bool = _server(False, "show vLLM's own log during the start", action="store_true")
 
     store: str | None = _store(
         None,

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import os
 import pickle
 import resource
@@ -33,6 +34,12 @@ def main(descriptor: int, parent: int) -> None:
             reply = pickle.dumps(_run(incoming.read(LENGTH.unpack(header)[0])))
             channel.sendall(LENGTH.pack(len(reply)))
             channel.sendall(reply)
+
+
+def load(modules: tuple[str, ...]) -> None:
+    """A call that only imports."""
+    for name in modules:
+        importlib.import_module(name)
 
 
 def _run(call: bytes) -> tuple[str, Any]:

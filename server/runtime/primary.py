@@ -2,15 +2,20 @@
 
 import argparse
 import asyncio
+import gc
+import logging
 from typing import TYPE_CHECKING
 
-from galley.server.core import attempt
+from galley.server.core import attempt, cues
 from galley.server.core.settings import Settings
 from galley.server.engine.base import failures
 from galley.server.engine.base.launch import CoreLink, Launch
 from galley.server.gateway import Gateway
 from galley.server.guards.settings import GuardSettings
 from galley.server.http.port import Port
+from galley.server.ocr.warm_up import warm_up
+from galley.server.runtime import forks
+from galley.server.runtime.download import Download
 from galley.server.runtime.secondary import Secondaries
 from galley.server.runtime.startup_log import StartupLog
 
@@ -18,7 +23,11 @@ if TYPE_CHECKING:
     from galley.server.engine.startup.cores import SharedCores
     from galley.server.engine.startup.start import RunningEngine
 
+logger = logging.getLogger(__name__)
+
 STOP_SECONDS = 10.0
+# With one of these flags of vLLM's, the operator wants to read its log.
+_LOG_FLAGS = {"log_level", "log_config_file", "logging_config"}
 
 
 class Primary:
@@ -31,29 +40,48 @@ class Primary:
         settings: Settings,
         guards: GuardSettings,
         port: Port,
+        download: Download,
     ) -> None:
         self._words = words
         self._parser = parser
         self._settings = settings
+        self._port = port
+        self._download = download
         self._log = StartupLog(settings, guards, port.address)
         self._secondaries = Secondaries(settings, guards, port.channels[1:])
         self._cores: SharedCores | None = None
         self._serving = False
 
+    def import_engine(self) -> None:
+        """Import vLLM for every process. Call this before the event loop or any thread starts."""
+        gc.disable()
+        with forks.variables_read() as read:
+            from galley.server.engine.startup import forking
+        gc.freeze()  # A collection would copy every page that the processes share.
+        gc.enable()
+        if obstacle := forking.obstacle():
+            logger.info("Each process imports vLLM anew, since %s", obstacle)
+            return
+        forking.inspect_models_in_a_copy()
+        forks.ForkServer(read, forking.settled, forking.adapt, close=self._port.channels)
+
     def load(self) -> "RunningEngine":
-        self._log.step("Importing vLLM")
         from galley.server.engine.startup import plan, start
 
-        self._log.step("Reading the checkpoint and choosing its recipe")
+        cues.send("phase", "Reading the checkpoint and choosing its recipe")
         launch = plan.make_launch(self._words, self._parser, self._settings)
-        self._log.step(f"Loading {launch.args.model} with the recipe {launch.recipe.name}")
+        if launch.given & _LOG_FLAGS:
+            cues.send("reveal")
+        self._download.finish(launch.args)
+        cues.send("phase", "Starting the engine")
         count = self._settings.api_server_count or 1
         link = self._start_shared_cores(launch, count) if count > 1 else CoreLink()
         engine = start.RunningEngine(launch, link)
-        self._log.step("Warming up")
+        cues.send("phase", "Warming up")
         return engine
 
     async def on_loaded(self, gateway: Gateway) -> None:
+        await warm_up(gateway, engine=gateway.backend.on_gpu)
         await self._secondaries.open(gateway.backend.launch.decisions)
         self._serving = True
         failures.end()
@@ -73,7 +101,6 @@ class Primary:
         self._secondaries.drain()
 
     def stop(self, engine: "RunningEngine | None", *, failed: bool) -> None:
-        self._log.end()
         self._secondaries.stop(failed=failed)
         # A frozen engine would not answer a request to stop.
         timeout = 0.0 if failed else STOP_SECONDS

@@ -18,6 +18,7 @@ from galley.server.engine.base import failures
 from galley.server.engine.base.launch import CoreLink, Launch
 from galley.server.gateway import Gateway
 from galley.server.guards.settings import GuardSettings
+from galley.server.ocr.warm_up import warm_up
 from galley.server.runtime import supervisor
 from galley.server.runtime.environment import configure_logs
 from galley.server.runtime.frontend import FLUSH_SECONDS, Frontend, in_thread
@@ -105,6 +106,7 @@ class Secondary:
         return start.RunningEngine(self.launch, self.link)
 
     async def on_loaded(self, gateway: Gateway) -> None:
+        await warm_up(gateway, engine=False)
         self.primary.send(None)
         self.launch.decisions = await in_thread(self.primary.recv)
 

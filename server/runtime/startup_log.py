@@ -3,19 +3,19 @@
 import json
 import logging
 import shlex
-import threading
 import time
 from typing import Any
 
+from galley.server.core import cues
 from galley.server.core.settings import Settings
 from galley.server.core.tasks import kind_of
 from galley.server.core.types import Json
 from galley.server.gateway import Gateway
 from galley.server.guards.settings import GuardSettings
+from galley.server.runtime import screen
 
 logger = logging.getLogger("galley")
 
-REMINDER_SECONDS = 20
 _EXAMPLES: dict[str, tuple[str, Json]] = {
     "generate": ("/v1/completions", {"prompt": "Once upon a time"}),
     "embed": ("/v1/embeddings", {"input": "Hello!"}),
@@ -30,25 +30,13 @@ class StartupLog:
         self._settings = settings
         self._keyed = bool(guards.api_keys or guards.api_key_file)
         self._address = address
-        self._began = time.monotonic()
-        self._step = ""
-        self._done = threading.Event()
-
-    def step(self, text: str) -> None:
-        if not self._step:
-            threading.Thread(target=self._remind, daemon=True).start()
-        self._step = text
-        logger.info("%s (%d s)", text, self._elapsed())
-
-    def end(self) -> None:
-        self._done.set()
 
     def ready(self, gateway: Gateway) -> None:
-        self.end()
+        cues.send("end")
         settings, tasks = self._settings, gateway.backend.facts.tasks
         url = server_url(settings, self._address)
         lines = [
-            f"Ready in {self._elapsed():.0f} s",
+            f"Ready in {time.monotonic() - screen.BEGAN:.0f} s",
             f"URL:     {url}/v1" + (f" on {settings.uds}" if settings.uds else ""),
             f"Model:   {gateway.model_names[0]}"
             + ("" if "generate" in tasks else f", {kind_of(tasks)}"),
@@ -58,13 +46,6 @@ class StartupLog:
             f"Try it:  {_curl(url, gateway, settings, self._keyed)}",
         ]
         logger.info("\n".join(lines[:1] if settings.behind_front else lines))
-
-    def _remind(self) -> None:
-        while not self._done.wait(REMINDER_SECONDS):
-            logger.info("Still at it: %s (%d s)", self._step, self._elapsed())
-
-    def _elapsed(self) -> float:
-        return time.monotonic() - self._began
 
 
 def _context(gateway: Gateway) -> str:

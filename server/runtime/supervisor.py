@@ -54,7 +54,7 @@ def supervise(serve: Callable[[], int]) -> int | Attempt:
         signal.signal(number, handler)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(child, signal.SIGKILL)
-    relay.finish()
+    relay.finish(failed=ended[1] != 0 and relay.message is None)
     os.close(held)
     if isinstance(relay.message, Attempt):
         return 0 if stopping else relay.message

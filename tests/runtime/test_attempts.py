@@ -48,7 +48,7 @@ def test_a_recipes_variables_are_there_before_anything_reads_them(
     monkeypatch.delenv("HF_HUB_ETAG_TIMEOUT", raising=False)
     monkeypatch.setenv("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "91")
     flags = ["--port", "0", "--recipe", "/dev/stdin", "--limit", "stop_strings=90"]
-    flags += ["--tool-parser-plugin", tmp_path / "probe.py"]
+    flags += ["--verbose", "--tool-parser-plugin", tmp_path / "probe.py"]
     done = subprocess.run([*GALLEY, *tiny, *flags], input=recipe, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stdout + done.stderr

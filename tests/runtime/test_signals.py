@@ -84,13 +84,14 @@ def test_a_server_stopped_during_the_load_leaves_nothing(tiny, stop):
         assert survivors(processes) == []
 
 
-def test_a_failure_in_a_worker_is_one_paragraph(tiny):
+def test_a_failure_in_a_worker_is_vllms_log_and_one_paragraph(tiny):
     without_weights = [tiny[0], *tiny[3:]]
-    with serve(*without_weights, wait=False) as server:
+    with serve(*without_weights, wait=False, env={"GALLEY_VERBOSE": "0"}) as server:
         assert server.process.wait(600) == 1
         log = server.log()
 
     assert "Traceback" not in log
+    assert "Initializing a V1 LLM engine" in log
     assert "cannot start. Cannot find any model weights" in log.splitlines()[-1]
     assert "--load-format dummy" in log.splitlines()[-1]
 

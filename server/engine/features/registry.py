@@ -12,6 +12,7 @@ from galley.server.engine.features.heartbeat.feature import Heartbeat
 from galley.server.engine.features.image_limit.feature import ImageLimit
 from galley.server.engine.features.keypool.feature import KeyPool
 from galley.server.engine.features.mtp.feature import Mtp
+from galley.server.engine.features.phases.feature import Phases
 from galley.server.engine.features.sampling.feature import Sampling
 from galley.server.engine.features.yielding.feature import Yielding
 
@@ -29,4 +30,5 @@ FEATURES: tuple[Feature, ...] = (
     Sampling(),
     Yielding(),
     Heartbeat(),
+    Phases(),
 )

@@ -11,7 +11,8 @@ from tests.deploy import chart, kubelet
 KEY = "test-key"
 # Ours stands in for it, and stays off until a request asks.
 BLOCKER = "vllm.model_executor.models.deepseek_ocr:NGramPerReqLogitsProcessor"
-FLAGS = ["--enforce-eager", "--max-model-len", "1024", "--logits-processors", BLOCKER]
+FLAGS = ["--max-model-len", "1024", "--logits-processors", BLOCKER]
+QUIET = {"GALLEY_VERBOSE": "0"}  # the default, which other tests' servers do not have
 RECIPE = "bounds:\n  repetition_penalty: {max: 5, clamp: true}\n"
 
 
@@ -25,7 +26,7 @@ def _from_chart():
     values = {"model": SMOLLM, "args": FLAGS, "recipe": RECIPE, "apiKeys": {"keys": [KEY]}}
     values["store"] = {"size": "1Gi"}
     objects = chart.render(values | {"gpus": 0, "host": "127.0.0.1", "port": free_port()})
-    return kubelet.start(objects, chart.pods(objects)[0], api_key=KEY)
+    return kubelet.start(objects, chart.pods(objects)[0], api_key=KEY, env=QUIET)
 
 
 def _plain(folders):
@@ -33,4 +34,4 @@ def _plain(folders):
     recipe = folders.mktemp("smollm") / "recipe.yaml"
     recipe.write_text(RECIPE)
     flags = [*FLAGS, "--recipe", recipe, "--log-format", "json", "--api-key", KEY]
-    return serve(SMOLLM, *flags, api_key=KEY)
+    return serve(SMOLLM, *flags, api_key=KEY, env=QUIET)

@@ -71,6 +71,26 @@ def test_the_engine_counts_what_the_reply_reports(smollm):
     assert smollm.metric("vllm:generation_tokens_total") == before + 7
 
 
+def test_the_start_shows_its_phases_and_the_summary_and_no_warning(smollm):
+    start = smollm.log().partition("Try it:")[0]
+    lines = _messages(smollm).partition("Try it:")[0].splitlines()
+
+    assert len(lines) <= 20, lines
+    assert not re.search("warning|error", start, re.IGNORECASE)
+    assert re.search("Importing vLLM.*Loading the weights.*Warming up.*Ready in", start, re.DOTALL)
+
+
+def test_no_process_but_the_first_has_imported_vllm(smollm):
+    def loader(process):
+        """Linux puts it at a random address in each new program."""
+        return next(m.addr for m in process.memory_maps(grouped=False) if "/ld-" in m.path)
+
+    engine = [process for process in smollm.descendants() if process.name().startswith("VLLM::")]
+
+    assert len(engine) >= 2
+    assert {loader(process) for process in engine} == {loader(smollm.frontend())}
+
+
 def _messages(server):
     lines = server.log().splitlines()
     return "\n".join(json.loads(line)["message"] if line[:2] == '{"' else line for line in lines)

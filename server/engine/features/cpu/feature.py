@@ -25,20 +25,22 @@ class Cpu(Feature):
             return
         if launch.args.kv_cache_memory_bytes is None:
             launch.environment("VLLM_CPU_KVCACHE_SPACE", str(CACHE_GIB), "Galley's CPU default")
-        if shutil.which(os.environ.get("CXX", "g++")) is None:
-            reason = "there is no C++ compiler for torch.compile"
-            launch.set("enforce_eager", True, reason, log=True)
-            # Even an eager engine compiles some of a model's functions.
-            launch.environment("TORCH_COMPILE_DISABLE", "1", reason)
+        ours = _avoid_compiling(launch)
         _choose_dtype(launch)
         _avoid_rotary_kernel(launch)
         _share_cores(launch)
-        launch.enable(self.name)
+        fused = ours and launch.settings.kernels
+        launch.enable(self.name, eager=launch.args.enforce_eager, fused=fused)
 
     def install_worker(self, options: Options) -> None:
-        from . import fixes
+        from . import eager, fixes
 
         fixes.install()
+        if options["eager"]:
+            # vLLM would still compile some functions, each in the first request that needs it.
+            torch._dynamo.config.disable = True
+        if options["fused"]:
+            eager.install()
 
     def report(self, worker: Any, options: Options) -> dict[str, Any]:
         from . import fixes
@@ -51,6 +53,21 @@ class Cpu(Feature):
         config = worker.vllm_config
         samples = config.model_config.runner_type == "generate"
         return [fixes.sample_tokens] if samples and not config.use_v2_model_runner else []
+
+
+def _avoid_compiling(launch: Launch) -> bool:
+    """Whether Galley, and not the operator, has chosen eager mode."""
+    args = launch.args
+    if args.enforce_eager:
+        return False
+    if shutil.which(os.environ.get("CXX", "g++")) is None:
+        launch.set("enforce_eager", True, "there is no C++ compiler for torch.compile", log=True)
+        return True
+    named = launch.given | launch.recipe.engine.keys()
+    if named & {"enforce_eager", "optimization_level"} or args.compilation_config.mode is not None:
+        return False
+    launch.set("enforce_eager", True, "on the CPU, torch.compile would take minutes at every start")
+    return True
 
 
 def _choose_dtype(launch: Launch) -> None:

@@ -1,0 +1,1 @@
+"""Tells the operator which part of the start the engine is in."""
