@@ -16,6 +16,8 @@ from galley.server.engine.features.drafts.steps import StepLedger
 
 # vLLM's own sizes end here. Without drafts, so do its steps that only decode.
 _VLLM_WIDEST_GRAPH = 512
+# 256 requests at a length of 7.
+_WIDEST_GRAPH = 2048
 
 # What vLLM warns of is true of its own drafters, and the operator has chosen none.
 _FALSE_ALARMS = (
@@ -55,7 +57,8 @@ class LookupDrafts(Feature):
             speculation.support(launch)
             if not current_platform.is_cpu():
                 _widen_graphs(launch)
-        launch.enable(self.name, v2=v2, with_mtp=with_mtp)
+        longest = launch.args.speculative_config["num_speculative_tokens"]
+        launch.enable(self.name, v2=v2, with_mtp=with_mtp, longest=longest)
         launch.note("drafts", "on", origin)
 
     def check_config(self, launch: Launch, config: Any) -> None:
@@ -70,7 +73,7 @@ class LookupDrafts(Feature):
 
     def install(self, options: Options) -> None:
         ledger = StepLedger if options["v2"] else v1.RequestLedger
-        ledger(with_mtp=options["with_mtp"]).install()
+        ledger(longest=options["longest"], with_mtp=options["with_mtp"]).install()
         wrap(OutputProcessor, "process_outputs", monitor.record)
         for name in () if options["with_mtp"] else ("vllm.config.speculative", "vllm.config.vllm"):
             logging.getLogger(name).addFilter(lambda r: not str(r.msg).startswith(_FALSE_ALARMS))
@@ -107,13 +110,13 @@ def _conflict(launch: Launch) -> str | None:
 
 
 def _widen_graphs(launch: Launch) -> None:
-    """vLLM's sizes, and then coarse ones up to the widest step, unless the operator chose any."""
+    """vLLM's sizes, and then coarse ones for steps with drafts, unless the operator chose any."""
     args = launch.args
     for owner in (args, args.compilation_config):
         if owner.cudagraph_capture_sizes or owner.max_cudagraph_capture_size:
             return
-    most = (args.max_num_seqs or lengths.WIDEST_STEP) * (lengths.LONGEST + 1)
+    most = (args.max_num_seqs or _WIDEST_GRAPH) * (lengths.LONGEST + 1)
     if most > _VLLM_WIDEST_GRAPH and not args.enforce_eager:
         sizes = [1, 2, 4, *range(8, 256, 8), *range(256, _VLLM_WIDEST_GRAPH, 16)]
-        sizes += range(_VLLM_WIDEST_GRAPH, min(most + 127, lengths.WIDEST_STEP) + 1, 128)
+        sizes += range(_VLLM_WIDEST_GRAPH, min(most + 127, _WIDEST_GRAPH) + 1, 128)
         launch.set("cudagraph_capture_sizes", sizes, "steps that verify drafts are wider")

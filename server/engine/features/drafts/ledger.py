@@ -1,37 +1,32 @@
-"""Follows each request's drafts in the scheduler: what was guessed, and how much was right."""
+"""Follows the drafts in the scheduler: what was guessed, and how much of it was right."""
 
-import copy
-from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
+import numpy as np
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 
 from galley.kernels.lookup_draft import NONE, OWN, REFERENCE
 from galley.server.engine.base.patching import wrap
 from galley.server.engine.features.drafts import monitor, references
+from galley.server.engine.features.drafts.tracks import Rows, Tracks
 
-# The weight that a request's record keeps from one step to the next.
-MEMORY = 0.9
-
-
-@dataclass(slots=True)
-class Track:
-    hits: float
-    guesses: float = 2.0
-    # The latest draft: its first token, and where each of its tokens came from.
-    first: int = -1
-    origins: bytes = b""
+# The frontend ends a reply that loops at a multiple of this many tokens, and needs its counts then.
+REPORT_EVERY = 32
 
 
 class Ledger:
     """Each method that takes `stock` wraps the scheduler's method of the same name."""
 
-    def __init__(self, *, with_mtp: bool) -> None:
+    def __init__(self, *, longest: int, with_mtp: bool) -> None:
         self.with_mtp = with_mtp
-        self.tracks: dict[str, Track] = {}
-        # For requests with a `prediction`: the counts of the tokens that were drafted from it.
-        self._usage: dict[str, RequestSpecDecodeMetrics] = {}
+        self.tracks = Tracks(longest)
+        # The requests with a `prediction`, and those of them that have a stop string.
+        self._counted: set[str] = set()
+        self._stoppable: set[str] = set()
+        # The counts that go out with this step's outputs.
+        self._due: dict[str, RequestSpecDecodeMetrics] = {}
 
     def install(self) -> None:
         wrap(Scheduler, "add_request", self.add_request)
@@ -39,12 +34,14 @@ class Ledger:
         wrap(Scheduler, "_free_request", self.free_request)
 
     def add_request(self, stock: Any, scheduler: Scheduler, request: Any) -> None:
-        if request.sampling_params is not None:
-            reference = references.receive(request.sampling_params)
-            self.tracks[request.request_id] = Track(hits=1.5 if len(reference.tokens) else 1.0)
+        name, params = request.request_id, request.sampling_params
+        if params is not None and name not in self.tracks.rows:
+            reference = references.receive(params)
+            self.tracks.add(name, has_reference=len(reference.tokens) > 0)
             if reference.counted:
-                counts = RequestSpecDecodeMetrics.new(scheduler.num_spec_tokens)
-                self._usage[request.request_id] = counts
+                self._counted.add(name)
+                if params.stop:
+                    self._stoppable.add(name)
         stock(scheduler, request)
 
     def free_request(
@@ -54,44 +51,52 @@ class Ledger:
         return stock(scheduler, request, *args, **keywords)
 
     def forget(self, name: str) -> None:
-        self.tracks.pop(name, None)
-        self._usage.pop(name, None)
+        self._report(name)
+        self._counted.discard(name)
+        self._stoppable.discard(name)
+        self.tracks.remove(name)
 
     def update_from_output(self, stock: Any, scheduler: Scheduler, step: Any, output: Any) -> Any:
-        drafted, accepted = self.settle(step.scheduled_spec_decode_tokens, output)
-        usage = dict(self._usage)  # Those that finish now are forgotten in `stock`.
+        by_origin = self.settle(step.scheduled_spec_decode_tokens, output)
         by_client = stock(scheduler, step, output)
-        batches = [batch for batch in by_client.values() if batch.outputs]
-        # The frontend may end a reply at any output, so each carries the counts.
-        for each in (each for batch in batches for each in batch.outputs) if usage else ():
-            if counts := usage.get(each.request_id):
-                each.spec_decode_metrics = copy.copy(counts)
-                each.spec_decode_metrics.histogram = list(counts.histogram)
-        if drafted and batches:
+        batches = [batch.outputs for batch in by_client.values() if batch.outputs]
+        if self._due:
+            for each in (
+                each for batch in batches for each in batch if each.request_id in self._due
+            ):
+                each.spec_decode_metrics = self._due[each.request_id]
+            self._due = {}
+        if by_origin and batches:
+            tried, kept = (counts.tolist() for counts in by_origin)
             sources = (REFERENCE, OWN, NONE) if self.with_mtp else (REFERENCE, OWN)
-            pairs = [(drafted.count(source), accepted.count(source)) for source in sources]
-            batches[0].outputs.append(monitor.message(pairs))
+            batches[0].append(monitor.message([(tried[each], kept[each]) for each in sources]))
         return by_client
 
-    def settle(self, scheduled: dict[str, list[int]], output: Any) -> tuple[bytearray, bytearray]:
-        """Returns the origins of the tokens that were put to the model, and of those it kept."""
-        drafted, accepted = bytearray(), bytearray()
-        for name, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):
-            if not tokens or (track := self.tracks.get(name)) is None:
-                continue
-            if name in scheduled:
-                length, hits = len(scheduled[name]), len(tokens) - 1
-                guesses = min(hits + 1, length)
-                tried, kept = track.origins[:length], track.origins[:hits]
-                drafted += tried
-                accepted += kept
-                if counts := self._usage.get(name):
-                    counts.observe(tried.count(REFERENCE), kept.count(REFERENCE))
-            else:  # The guess was not used, but it shows whether drafts would pay.
-                hits, guesses = tokens[0] == track.first, 1
-            track.hits = track.hits * MEMORY + hits
-            track.guesses = track.guesses * MEMORY + guesses
-        return drafted, accepted
+    def settle(self, scheduled: dict[str, list[int]], output: Any) -> list[Rows]:
+        """Returns the tokens that were tried and kept, by origin, if the step had drafts."""
+        names, sampled, tracks = output.req_ids, output.sampled_token_ids, self.tracks
+        if not sampled:
+            return []
+        rows, written = tracks.find(names), np.fromiter(map(len, sampled), np.intp, len(names))
+        lengths = np.fromiter(map(len, map(scheduled.get, names, repeat(()))), np.intp, len(names))
+        live, by_origin = (rows > 0) & (written > 0), []
+        if len(at := (live & (lengths > 0)).nonzero()[0]):
+            counted = bool(self._counted)
+            by_origin = tracks.verified(rows[at], lengths[at], written[at] - 1, for_usage=counted)
+        if len(at := (live & (lengths == 0)).nonzero()[0]):
+            # These guesses were not used, but they show whether drafts would pay.
+            first = [sampled[index][0] for index in at.tolist()]
+            tracks.judge(rows[at], tracks.table["first"][rows[at]] == first, 1)
+        if self._counted:
+            before = tracks.table["written"][rows]
+            after = tracks.table["written"][rows] = before + written
+            passed = (after // REPORT_EVERY > before // REPORT_EVERY).nonzero()[0]
+            for name in self._stoppable.union(names[index] for index in passed.tolist()):
+                self._report(name)
+        return by_origin
 
-    def hit_rates(self, names: Any) -> list[float]:
-        return [track.hits / track.guesses for track in map(self.tracks.get, names) if track]
+    def _report(self, name: str) -> None:
+        if name in self._counted:
+            track = self.tracks.table[self.tracks.rows[name]]
+            kept = track["kept"].tolist()
+            self._due[name] = RequestSpecDecodeMetrics(len(kept) - 1, kept, int(track["tried"]))

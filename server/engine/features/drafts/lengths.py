@@ -3,52 +3,43 @@
 Nothing here is timed, so a request that runs alone is always drafted in the same way.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from galley.server.engine.features.drafts.costs import Costs
+
 # A full CUDA graph needs one length for all its requests, and each length needs its own graphs.
 LENGTHS = (0, 1, 3, 7, 15)
 LONGEST = LENGTHS[-1]
-# The most tokens in a step that verifies drafts: 256 requests at a length of 7.
-WIDEST_STEP = 2048
+# The most tokens in a step that verifies drafts. Their logits take gigabytes.
+WIDEST_STEP = 4096
 # An MTP layer's token is right nearly this often, so a look-up must be surer to replace it.
 BETTER_THAN_MTP = 0.9
 
 
-class Costs(NamedTuple):
-    """The parts of a step's time, in units of one draft token's."""
-
-    step: float  # reading the weights
-    request: float  # its own token, and reading its cache
-    verifying: float  # the extra work of any step with drafts
-    free: float  # draft tokens that fit into the wait for the weights
-
-
-# DeepSeek-OCR on an H200 has a step of about 420 and a request of 7. Lower ones err on the side of
-# short drafts, and suit a large dense model.
-GPU = Costs(step=256, request=4, verifying=64, free=16)
-CPU = Costs(step=8, request=1, verifying=0, free=0)
-
-
-def speeds(hit_rates: Sequence[float], costs: Costs) -> NDArray[np.float64]:
+def speeds(hit_rates: NDArray[np.float64], costs: Costs) -> list[float]:
     """Tokens for a unit of cost, at each of `LENGTHS`.
 
     A request's hit rate is how often its next draft token is right, if those before it were.
     """
-    lengths, requests = np.array(LENGTHS), len(hit_rates)
-    reached = np.vander(np.array(hit_rates), LONGEST + 1, increasing=True)
-    tokens = reached.sum(0).cumsum()[lengths]
-    drafting = costs.verifying * (lengths > 0) + np.maximum(requests * lengths - costs.free, 0)
-    return np.asarray(tokens / (costs.step + costs.request * requests + drafting))
+    requests = len(hit_rates)
+    tokens = np.vander(hit_rates, LONGEST + 1, increasing=True).sum(0).cumsum().tolist()
+    plain = costs.step + costs.request * requests
+    verifying = plain + costs.verifying_step + costs.verifying_request * requests
+    return [
+        tokens[k]
+        / (verifying + costs.token * max(requests * k - costs.free_tokens, 0) if k else plain)
+        for k in LENGTHS
+    ]
 
 
-def choose(hit_rates: Sequence[float], costs: Costs, widest: int) -> int:
+def choose(hit_rates: NDArray[np.float64], costs: Costs, widest: int) -> int:
     """The best length at which the step has at most `widest` tokens."""
     fitting = sum(len(hit_rates) * (length + 1) <= widest for length in LENGTHS)
-    return LENGTHS[speeds(hit_rates, costs)[: max(fitting, 1)].argmax()]
+    found = speeds(hit_rates, costs)[: max(fitting, 1)]
+    return LENGTHS[found.index(max(found))]
 
 
 def widest_step(config: Any) -> int:

@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from galley.server.engine.base.patching import wrap
-from galley.server.engine.features.drafts import lengths
+from galley.server.engine.features.drafts import costs, lengths
 from galley.server.engine.features.drafts.ledger import Ledger
+from galley.server.engine.features.drafts.tracks import Rows
 
 
 class Proposal(NamedTuple):
@@ -20,6 +21,8 @@ class Proposal(NamedTuple):
 
 
 class StepLedger(Ledger):
+    _budget: tuple[costs.Costs, int] | None = None
+
     def install(self) -> None:
         super().install()
         if not self.with_mtp:  # which has a schedule of its own
@@ -27,17 +30,17 @@ class StepLedger(Ledger):
 
     def set_length(self, stock: Any, scheduler: Scheduler, step: Any) -> None:
         """The length of the drafts that are made at the end of this step, for the next."""
-        widest = lengths.widest_step(scheduler.vllm_config)
-        hit_rates = self.hit_rates(step.num_scheduled_tokens)
-        step.num_spec_tokens_to_schedule = lengths.choose(hit_rates, lengths.GPU, widest)
+        if self._budget is None:
+            config = scheduler.vllm_config
+            self._budget = costs.on_gpu(config), lengths.widest_step(config)
+        hit_rates = self.tracks.hit_rates(step.num_scheduled_tokens)
+        step.num_spec_tokens_to_schedule = lengths.choose(hit_rates, *self._budget)
         stock(scheduler, step)
 
-    def settle(self, scheduled: dict[str, list[int]], output: Any) -> tuple[bytearray, bytearray]:
+    def settle(self, scheduled: dict[str, list[int]], output: Any) -> list[Rows]:
         # Only a step that sampled has one.
         if (proposal := getattr(output, "galley_proposal", None)) is not None:
-            origins, width = proposal.origins.astype(np.uint8).tobytes(), proposal.origins.shape[1]
-            rows = zip(proposal.names, proposal.tokens[:, 0].tolist(), strict=True)
-            for row, (name, first) in enumerate(rows):
-                if track := self.tracks.get(name):
-                    track.first, track.origins = first, origins[row * width : (row + 1) * width]
+            rows, table = self.tracks.find(proposal.names), self.tracks.table
+            table["first"][rows] = proposal.tokens[:, 0]
+            table["origins"][rows, : proposal.origins.shape[1]] = proposal.origins
         return super().settle(scheduled, output)

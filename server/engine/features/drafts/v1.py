@@ -14,7 +14,7 @@ from vllm.v1.outputs import DraftTokenIds
 from galley.kernels.lookup_draft import CERTAIN, NONE, STATE_WIDTH
 from galley.kernels.lookup_draft.reference import Draft, draft_one
 from galley.server.engine.base.patching import wrap
-from galley.server.engine.features.drafts import lengths, references
+from galley.server.engine.features.drafts import costs, lengths, references
 from galley.server.engine.features.drafts.ledger import Ledger
 
 PROPOSER = f"{__name__}.NoProposer"
@@ -62,8 +62,8 @@ class Reader:
 
 
 class RequestLedger(Ledger):
-    def __init__(self, *, with_mtp: bool) -> None:
-        super().__init__(with_mtp=with_mtp)
+    def __init__(self, *, longest: int, with_mtp: bool) -> None:
+        super().__init__(longest=longest, with_mtp=with_mtp)
         self._readers: dict[str, Reader] = {}
 
     def install(self) -> None:
@@ -76,12 +76,14 @@ class RequestLedger(Ledger):
 
     def update_draft_token_ids(self, stock: Any, scheduler: Scheduler, given: Any) -> None:
         # A token pays if its chance is above what the step yields for a token's cost.
-        floor = float(lengths.speeds(self.hit_rates(given.req_ids), lengths.CPU).max())
+        floor = costs.CPU.token * max(
+            lengths.speeds(self.tracks.hit_rates(given.req_ids), costs.CPU)
+        )
         vocabulary = scheduler.vllm_config.model_config.get_vocab_size()
         drafts = []
         for name, tokens in zip(given.req_ids, given.draft_token_ids, strict=True):
             request = scheduler.requests.get(name)
-            if name in self.tracks and not request.is_prefill_chunk:
+            if name in self.tracks.rows and not request.is_prefill_chunk:
                 # A prompt's placeholder for an image may have an id that the model cannot embed.
                 tokens = [min(t, vocabulary - 1) for t in self._draft(request, tokens, floor)]
             drafts.append(tokens)
@@ -97,5 +99,5 @@ class RequestLedger(Ledger):
         found = self._readers[name].draft(request.all_token_ids, length, floor)
         if self.with_mtp and len(found.tokens) < length:
             found = Draft(mtp, [], [NONE] * length)
-        self.tracks[name].origins = bytes(found.origins)
+        self.tracks.table["origins"][self.tracks.rows[name], : len(found.origins)] = found.origins
         return found.tokens

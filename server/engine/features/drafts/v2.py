@@ -1,5 +1,6 @@
 """The look-up in the V2 runner's worker. A step is one launch, and the host never waits for it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ class Lookup:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
-        self.states, self.device = states, device
+        self.states, self.device, self.last_id = states, device, states.vocab_size - 1
         slots, longest = states.max_num_reqs, config.num_speculative_tokens
         self.sources = Sources(
             tokens=states.all_token_ids.gpu,
@@ -39,9 +40,10 @@ class Lookup:
             lengths=zeros(slots),
             states=zeros(slots, STATE_WIDTH),
         )
-        self._tokens = zeros(slots * longest, dtype=torch.int64)
-        self._chances, self._origins = zeros(slots * longest), zeros(slots * longest)
-        self._counts = zeros(slots)
+        # The tokens, at two of these each, then their origins: one copy brings both to the host.
+        self._sent = zeros(3 * slots * longest)
+        self._chances, self._counts = zeros(slots * longest), zeros(slots)
+        self._views = functools.cache(self._make_views)
         self._draft = _implementation(device)
         self.seeded = np.zeros(slots, bool)
         self.proposal: Proposal | None = None
@@ -59,20 +61,24 @@ class Lookup:
         self.seeded[slot] = params.seed is not None and params.temperature > 0
 
     def draft(self, slots: torch.Tensor, sampled: torch.Tensor, length: int) -> Drafts:
-        rows = len(slots)
-        buffers = (self._tokens, self._chances, self._origins)
-        tokens, chances, origins = (each[: rows * length].view(rows, length) for each in buffers)
-        out = Drafts(tokens, chances, origins, self._counts[:rows])
+        """Its tokens may be ids that the model cannot embed, such as a prompt has for an image."""
+        out, _ = self._views(len(slots), length)
         self._draft(self.sources, slots, sampled, out, FLOOR)
-        # A prompt's placeholder for an image may have an id that the model cannot embed.
-        tokens.clamp_(0, self.states.vocab_size - 1)
         return out
 
-    def publish(self, names: list[str], drafts: Drafts) -> None:
-        """The copies are done when the next step's output is, which is queued behind them."""
-        sent = (drafts.tokens, drafts.origins)
-        tokens, origins = (each.to("cpu", non_blocking=True, copy=True).numpy() for each in sent)
-        self.proposal = Proposal(names, tokens, origins)
+    def publish(self, names: list[str], length: int) -> None:
+        """The copy is done when the next step's output is, which is queued behind it."""
+        _, sent = self._views(len(names), length)
+        copied, size = sent.to("cpu", non_blocking=True, copy=True).numpy(), len(names) * length
+        tokens, origins = copied[: 2 * size].view(np.int64), copied[2 * size :]
+        self.proposal = Proposal(names, tokens.reshape(-1, length), origins.reshape(-1, length))
+
+    def _make_views(self, rows: int, length: int) -> tuple[Drafts, torch.Tensor]:
+        size = rows * length
+        sent = self._sent[: 3 * size]
+        parts = sent[: 2 * size].view(torch.int64), self._chances[:size], sent[2 * size :]
+        tokens, chances, origins = (part.view(rows, length) for part in parts)
+        return Drafts(tokens, chances, origins, self._counts[:rows]), sent
 
 
 class Speculator(NgramGPUSpeculator):
@@ -99,8 +105,8 @@ class Speculator(NgramGPUSpeculator):
             # At a length of 0 one token is still guessed, for the scheduler to judge.
             length = max(keywords["num_speculative_tokens"], 1)
             found = self.lookup.draft(input_batch.idx_mapping, num_sampled, length)
-            self.lookup.publish(input_batch.req_ids, found)
-            drafts[:, :length] = found.tokens
+            self.lookup.publish(input_batch.req_ids, length)
+            torch.clamp(found.tokens, 0, self.lookup.last_id, out=drafts[:, :length])
         return drafts
 
 
@@ -137,9 +143,10 @@ class Worker:
             num_sampled = args[4]
             found = self.lookup.draft(input_batch.idx_mapping, num_sampled, length)
             sure = found.chances[:, -1:] >= int(CERTAIN * lengths.BETTER_THAN_MTP**length)
-            drafts[:, :length] = torch.where(sure, found.tokens, drafts[:, :length])
+            tokens = found.tokens.clamp(0, self.lookup.last_id)
+            drafts[:, :length] = torch.where(sure, tokens, drafts[:, :length])
             found.origins.mul_(sure)
-            self.lookup.publish(input_batch.req_ids, found)
+            self.lookup.publish(input_batch.req_ids, length)
         return drafts
 
     def add_requests(self, stock: Any, runner: GPUModelRunner, step: Any) -> None:

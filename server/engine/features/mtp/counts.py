@@ -10,7 +10,7 @@ from typing import Any
 
 def add_counts(stock: Any, scheduler: Any, *args: Any, **keywords: Any) -> Any:
     by_client = stock(scheduler, *args, **keywords)
-    for batch in by_client.values():
+    for batch in by_client.values() if scheduler.spec_decode_metrics_level != "none" else ():
         for output in batch.outputs:
             request = scheduler.requests.get(output.request_id)
             if request and request.sampling_params and request.sampling_params.stop:
