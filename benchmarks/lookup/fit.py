@@ -24,9 +24,9 @@ from galley.kernels.lookup_draft import scores, weights
 from support import ROOT
 
 NATS = math.log(2) / 4  # in a point of a score
-BEST, OTHERS = 16, 16  # voters kept for each token: the best, and a sample of the rest
-TOKENS_A_CASE = 1200
-SMOOTHNESS, DECAY = 20.0, 0.1
+BEST, OTHERS = 12, 8  # voters kept for each token: the best, and a sample of the rest
+TOKENS_A_CASE = 900
+SMOOTHNESS, DECAY = 12.0, 0.4
 ORDERED = ("run", "near count", "far count", "anchor", "cursor")
 HEADER = '''"""Weights of the scores: the reference's, then those of the request's own tokens.
 
@@ -111,11 +111,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pdfs", type=Path)
     parser.add_argument("replies", type=Path)
+    parser.add_argument(
+        "--deepseek", type=Path, help="DeepSeek-V3's tokenizer.json: fit OCR's format too"
+    )
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     cases = edits(3)
-    for page in recordings.load(args.pdfs, args.replies):
-        cases += [page.with_layer, page.as_scan]
+    for deepseek in dict.fromkeys([None, args.deepseek]):
+        for page in recordings.load(args.pdfs, args.replies, deepseek):
+            # A third of a scan, which is all surprises and would outweigh the rest.
+            scan = page.as_scan._replace(output=page.as_scan.output[: TOKENS_A_CASE // 3])
+            cases += [page.with_layer, scan] if page.finished else []
     fitted = weights.WEIGHTS
     for _ in range(args.rounds):
         fitted = fit(cases, fitted)

@@ -15,6 +15,7 @@ from galley.kernels.lookup_draft import reference
 from galley.server.documents import jobs
 from galley.server.documents.geometry import Box
 from galley.server.ocr import references
+from support.ocr import transcripts
 
 GRANITE = "ibm-granite/granite-docling-258M"
 DPI = 144
@@ -32,24 +33,32 @@ class Page(NamedTuple):
     as_scan: Case
 
 
-def prepare(pdf: Path) -> tuple[Image.Image, str, str]:
+def prepare(pdf: Path, output_format: str = "doctags") -> tuple[Image.Image, str, str]:
     """The first page, its reference, and the reference that it would have with no layer."""
     drawn = jobs.PageRef(pdf, 0, DPI, 10**8).draw(layer=True)
     area = Box(0, 0, *drawn.image.size)
-    full, bare = (references.write("doctags", layer, area) for layer in (drawn.layer, None))
+    full, bare = (references.write(output_format, layer, area) for layer in (drawn.layer, None))
     return drawn.image, full, bare
 
 
-def load(pdfs: Path, replies: Path) -> list[Page]:
-    """The first page of each PDF that has a reply: NAME.json, a chat reply with `token_ids`."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(GRANITE, "tokenizer.json"))
+def load(pdfs: Path, replies: Path, deepseek: Path | None = None) -> list[Page]:
+    """The first page of each PDF that has a reply: NAME.json, a chat reply with `token_ids`.
+
+    Given DeepSeek-V3's tokenizer.json, the replies are rewritten in DeepSeek-OCR's format.
+    """
+    granite = Tokenizer.from_file(hf_hub_download(GRANITE, "tokenizer.json"))
+    tokenizer = transcripts.ocr_tokenizer(deepseek) if deepseek else granite
     pages = []
     for pdf in sorted(pdfs.rglob("*.pdf")):
         if (path := replies / pdf.relative_to(pdfs).with_suffix(".json")).exists():
             (choice,) = json.loads(path.read_text())["choices"]
-            _, *texts = prepare(pdf)
+            output = choice["token_ids"]
+            if deepseek:
+                text = transcripts.grounded(granite.decode(output, skip_special_tokens=False))
+                output = tokenizer.encode(text, add_special_tokens=False).ids
+            _, *texts = prepare(pdf, "grounding" if deepseek else "doctags")
             encoded = (tokenizer.encode(text, add_special_tokens=False).ids for text in texts)
-            cases = (case(choice["token_ids"], ids) for ids in encoded)
+            cases = (case(output, ids) for ids in encoded)
             pages.append(Page(pdf.stem, choice["finish_reason"] == "stop", *cases))
     return pages
 

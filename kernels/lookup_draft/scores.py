@@ -37,8 +37,10 @@ def features() -> dict[str, tuple[int, NDArray[np.intp]]]:
     ages = np.searchsorted([2, LAGS], lags, side="right")
     return {
         "latest five": (NEAR, np.arange(1 << HALF) % 32),
+        "next four": (NEAR, np.arange(1 << HALF) // 32 % 16),
         "run": (NEAR, bits.cumprod(axis=1).sum(axis=1)),
         "near count": (NEAR, bits[:, 5:].sum(axis=1)),
+        "far three": (FAR, np.arange(1 << HALF) % 8),
         "far count": (FAR, bits.sum(axis=1)),
         "anchor": (FROM_ANCHOR, spans),
         "cursor": (FROM_CURSOR, (ages * (len(_DISTANCES) + 1) + spans).ravel()),

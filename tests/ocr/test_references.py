@@ -50,7 +50,7 @@ def test_a_page_is_written_as_granite_docling_would(report):
         f"<text>{PROSE.strip()}</text>\n<text>Another {PROSE.strip()}</text>\n"
         "<unordered_list><list_item>1. Weigh the first</list_item>\n"
         "<list_item>2. Ship the second</list_item>\n</unordered_list>\n"
-        "<otsl><ched>Port<ched>Cargo<ched>Count<nl><fcel>Kyoto<ecel><fcel>12<nl>"
+        "<otsl><ched>Port<ched>Cargo<ched>Count<nl><rhed>Kyoto<ecel><fcel>12<nl>"
         "<fcel>Exeter<fcel>oak barrels<fcel>7<nl></otsl>\n"
         "<page_footer>7</page_footer>\n</doctag><|end_of_text|>"
     )

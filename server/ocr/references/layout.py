@@ -16,7 +16,7 @@ BULLET = re.compile(r"[·•◦▪‣■●○□➢►*–-](?: |$)")
 _NUMBER = re.compile(r"(?:[(\[]?(?:\d{1,3}|[a-z]|[ivx]{2,4})[)\]]|(?:\d{1,2}|[a-z])\.)(?: |$)")
 _SECTION = re.compile(r"(?:\d{1,2}|[A-Z]|[IVX]{2,4})(?:\.\d{1,2})*\.?(?: |$)")
 _CAPTION = re.compile(r"(?:fig\.|figure|table) ?[\dIVX]", re.IGNORECASE)
-_LOOSE_MARK = re.compile(r" (?=[,:;])")
+_LOOSE_MARK = re.compile(r" (?=[,:;])|(?<=\$) (?=[\d(])")
 _TITLE = re.compile(r"[\d. ]*[^\W\d]")
 _STOPS = (*".:;?!", '."', ".”", ".)")
 
@@ -141,7 +141,9 @@ def _kind(block: Block, height: int, body_font: int, body_size: int) -> Kind:
     if _CAPTION.match(text):
         return "caption"
     stands_out = larger or all(word.font != body_font for word in block.words)
-    short = block.lines <= 2 + larger and len(block.words) < 14 and not text.endswith((".", ","))
+    short = (
+        block.lines <= 2 + larger and len(block.words) < 14 and not text.endswith((".", ",", ":"))
+    )
     if stands_out and short and block.size > 0.92 * body_size and _TITLE.match(text):
         return "heading"
     return "item" if _is_item(block) else "text"

@@ -13,7 +13,7 @@ from galley.server.ocr.references.layout import BULLET, Block, Kind
 
 # What a model's box adds to the words' own, in ems: left, top, right and bottom.
 Margins = tuple[float, float, float, float]
-_DOCTAGS_MARGINS: Margins = (0.06, 0.08, 0.04, 0.08)
+_DOCTAGS_MARGINS: Margins = (0.07, 0.05, 0.04, 0.08)
 _MARGINS: Margins = (0.21, 0.23, 0.04, 0)  # DeepSeek-OCR's, and a guess for other models.
 
 _TAGS: dict[Kind, str] = {
@@ -36,6 +36,7 @@ _CATEGORIES: dict[Kind, str] = {
     "table": "Table",
 }
 _PLAIN = str.maketrans({"’": "'", "‘": "'", "“": '"', "”": '"', "–": "-", "—": "-"})
+_LETTER = re.compile(r"[^\W\d]")
 _INNER_HYPHEN = re.compile(r"(?<=[a-zA-Z])-(?=\w)")
 
 
@@ -114,11 +115,7 @@ WRITERS: dict[str, Callable[[list[Block], Size], str]] = {
 def _element(block: Block, size: Size) -> str:
     text = block.text
     if block.kind == "table":
-        text = "".join(
-            "".join(f"<{'fcel' if at else 'ched'}>{cell}" if cell else "<ecel>" for cell in row)
-            + "<nl>"
-            for at, row in enumerate(block.rows)
-        )
+        text = "".join(_otsl(row, is_head=not at) for at, row in enumerate(block.rows))
     elif block.kind == "item":
         text = _with_bullet(text, "· ")
     places = "".join(
@@ -126,6 +123,15 @@ def _element(block: Block, size: Size) -> str:
     )
     tag = _TAGS[block.kind]
     return f"<{tag}>{places}{text.translate(_PLAIN)}</{tag}>\n"
+
+
+def _otsl(row: list[str], is_head: bool) -> str:
+    tags = ["ched" if is_head else "fcel"] * len(row)
+    # Words before a row of figures are its heading.
+    if len(row) > 2 and _LETTER.search(row[0]) and not _LETTER.search("".join(row[1:])):
+        tags[0] = "rhed"
+    cells = (f"<{tag}>{cell}" if cell else "<ecel>" for tag, cell in zip(tags, row, strict=True))
+    return f"{''.join(cells)}<nl>"
 
 
 def _markdown(block: Block) -> str:
