@@ -31,21 +31,20 @@ from support.ocr import checkpoint, forced, transcripts
 
 # What vLLM's guide to this model asks for, and encoder graphs that hold four A4 pages unpadded.
 STOCK = (
-    "vllm --no-enable-prefix-caching --mm-processor-cache-gb 0 "
+    "vllm --no-enable-prefix-caching --mm-processor-cache-gb 0 --api-server-count 12 "
     "-cc.cudagraph_mm_encoder=true -cc.encoder_cudagraph_token_budgets=[2400]"
 )
 STOCK_ENV = {"TRITON_ALLOW_NON_CONSTEXPR_GLOBALS": "1"}
-NGRAMS = (
-    "--speculative-config.method ngram_gpu --speculative-config.prompt_lookup_min 1 "
-    "--speculative-config.prompt_lookup_max 5 --speculative-config.num_speculative_tokens"
-)
+NGRAMS = {"method": "ngram_gpu", "prompt_lookup_min": 1, "prompt_lookup_max": 5}
+NGRAMS |= {"num_speculative_tokens": 7}
+NGRAMS |= {"num_speculative_tokens_per_batch_size": [[1, 32, 7], [33, 1024, 3]]}
+DRAFTING = f"{STOCK} --speculative-config '{json.dumps(NGRAMS)}'"
 # Each server's command, and the GiB of its cache: they share the card.
 SERVERS = {
-    "galley": ("galley", 14),
-    "off": ("galley --drafts off", 14),
-    "stock": (f"{STOCK} --api-server-count 12", 28),
-    "ngrams": (f"{STOCK} --api-server-count 12 {NGRAMS} 3 --max-cudagraph-capture-size 1024", 28),
-    "ngrams-alone": (f"{STOCK} --max-num-seqs 4 {NGRAMS} 7", 1),
+    "galley": ("galley", 19),
+    "off": ("galley --drafts off", 19),
+    "stock": (STOCK, 24),
+    "ngrams": (f"{DRAFTING} --max-cudagraph-capture-size 1024", 24),
 }
 UNCHECKED = {"check_text": False}
 
@@ -54,7 +53,6 @@ class Arm(NamedTuple):
     label: str
     server: str
     request: Callable[[Sample], tuple[str, bytes]]
-    stream: bool = True
     alone: bool = False
     shift: int = 0  # The model writes the text of the page this many further on.
 
@@ -70,8 +68,7 @@ ARMS = {
     "wrong": Arm("PDFs with another page's layer, checks off", "galley", unchecked, shift=1),
     "off": Arm("PDFs, checks off, `--drafts off`", "off", unchecked, alone=True),
     "stock": Arm("`vllm serve`, tuned", "stock", as_picture, alone=True),
-    "ngrams": Arm("the same with 3 n-gram drafts", "ngrams", as_picture),
-    "ngrams-alone": Arm("the same with 7", "ngrams-alone", as_picture, stream=False, alone=True),
+    "ngrams": Arm("the same with its n-gram drafts", "ngrams", as_picture, alone=True),
 }
 
 
@@ -127,8 +124,7 @@ def compare(
             require_idle_gpu()
             if arm.alone:
                 figures["one page alone, s"] = asyncio.run(load.alone(options.alone))
-            if arm.stream:
-                figures["pages a second"] = asyncio.run(load.stream(options.pages, options.at_once))
+            figures["pages a second"] = asyncio.run(load.stream(options.pages, options.at_once))
         written, accepted = (b - a for a, b in zip(before, drafted(load.server), strict=True))
         figures["tokens a step"] = written / (written - accepted)
         print(name, figures, flush=True)
