@@ -81,6 +81,7 @@ class Load:
         """Mean seconds for a page, one at a time."""
         seconds = []
         async with self.session() as session:
+            await self.send(session, self.requests[0])  # A stream's end stops busy workers.
             for request in self.requests[:count]:
                 began = time.perf_counter()
                 await self.send(session, request)

@@ -2,9 +2,9 @@
 
 import contextlib
 import ctypes
-import importlib
 import os
 import pickle
+import pkgutil
 import resource
 import signal
 import socket
@@ -39,7 +39,7 @@ def main(descriptor: int, parent: int) -> None:
 def load(modules: tuple[str, ...]) -> None:
     """A call that only imports."""
     for name in modules:
-        importlib.import_module(name)
+        pkgutil.resolve_name(name)
 
 
 def _run(call: bytes) -> tuple[str, Any]:

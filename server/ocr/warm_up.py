@@ -26,7 +26,7 @@ async def warm_up(gateway: Gateway, *, engine: bool) -> None:
     """With `engine`, a page runs too, so that a GPU compiles the kernels of the recipe."""
     if (recipe := gateway.recipe.ocr) is None:
         return
-    modules = (*JOBS, formats.PARSERS[recipe.format])
+    modules = (*JOBS, formats.parser_name(recipe.format))
     # Each call finds the other workers busy, and so starts its own.
     steps = [gateway.workers.run(worker.load, modules) for _ in range(default_count())]
     if engine:

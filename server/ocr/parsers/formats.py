@@ -32,7 +32,7 @@ def parse(
     output = printable(output)
     if not finished:
         output = _CUT_TAG.sub("", without_loop(output))
-    parser = pkgutil.resolve_name(f"{__package__}.{PARSERS[output_format]}")
+    parser = pkgutil.resolve_name(parser_name(output_format))
     blocks: list[Block] = parser(output, seen or size)
     if seen and seen != size:
         blocks = [
@@ -46,6 +46,10 @@ def parse(
         if block.kind == "image":
             figures.add(block)
     return kept
+
+
+def parser_name(output_format: str) -> str:
+    return f"{__package__}.{PARSERS[output_format]}"
 
 
 def without_loop(output: str) -> str:
