@@ -205,7 +205,7 @@ def test_a_blank_ledger_gets_through_on_the_second_try(upload, script):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("settings", "length"),
-    [(None, 600), ({"max_pattern_size": 10, "min_count": 3}, 50), ({"max_pattern_size": 0}, 2000)],
+    [(None, 576), ({"max_pattern_size": 10, "min_count": 3}, 32), ({"max_pattern_size": 0}, 2000)],
 )
 def test_the_detector_ends_a_chat_and_says_so(frontend, script, stream, settings, length):
     script.answers[None] = LOOP

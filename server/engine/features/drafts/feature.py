@@ -44,22 +44,7 @@ class LookupDrafts(Feature):
                 )
             launch.note("drafts", "off", conflict)
         else:
-            self._enable(launch, "--drafts on" if asked == "on" else "this is an OCR model")
-
-    def _enable(self, launch: Launch, origin: str) -> None:
-        with_mtp, v2 = bool(launch.args.speculative_config), speculation.v2_runner()
-        if not with_mtp:
-            method = (
-                {"method": "ngram_gpu"} if v2 else {"method": "custom_class", "model": v1.PROPOSER}
-            )
-            config = {**method, "num_speculative_tokens": lengths.LONGEST}
-            launch.set("speculative_config", config, "Galley's look-up takes this drafter's place")
-            speculation.support(launch)
-            if not current_platform.is_cpu():
-                _widen_graphs(launch)
-        longest = launch.args.speculative_config["num_speculative_tokens"]
-        launch.enable(self.name, v2=v2, with_mtp=with_mtp, longest=longest)
-        launch.note("drafts", "on", origin)
+            _enable(launch, self.name, "--drafts on" if asked == "on" else "this is an OCR model")
 
     def check_config(self, launch: Launch, config: Any) -> None:
         if (
@@ -102,6 +87,20 @@ class LookupDrafts(Feature):
         from . import v2
 
         return [StepLedger.update_from_output, v2.Worker.init_speculator, v2.Worker.add_requests]
+
+
+def _enable(launch: Launch, name: str, origin: str) -> None:
+    with_mtp, v2 = bool(launch.args.speculative_config), speculation.v2_runner()
+    if not with_mtp:
+        method = {"method": "ngram_gpu"} if v2 else {"method": "custom_class", "model": v1.PROPOSER}
+        config = {**method, "num_speculative_tokens": lengths.LONGEST}
+        launch.set("speculative_config", config, "Galley's look-up takes this drafter's place")
+        speculation.support(launch)
+        if not current_platform.is_cpu():
+            _widen_graphs(launch)
+    longest = launch.args.speculative_config["num_speculative_tokens"]
+    launch.enable(name, v2=v2, with_mtp=with_mtp, longest=longest)
+    launch.note("drafts", "on", origin)
 
 
 def _conflict(launch: Launch) -> str | None:

@@ -68,10 +68,11 @@ def test_a_conflict_turns_auto_off_and_stops_a_start_that_asks(ocr, flags, reaso
         decide(ocr, *flags, "--drafts", "on", runner="V1")
 
 
-def test_on_a_gpu_graphs_are_widened_unless_the_operator_chose_sizes(ocr):
+def test_on_a_gpu_graphs_are_widened_unless_the_operator_chose_sizes(model):
     def sizes(*flags):
         with mock.patch.object(feature, "current_platform", **{"is_cpu.return_value": False}):
-            return decide(ocr, *flags).args.cudagraph_capture_sizes
+            launch = decide(model, "--drafts", "on", "--no-enforce-eager", *flags)
+        return launch.args.cudagraph_capture_sizes
 
     assert max(sizes()) == 256 * 8
     assert max(sizes("--max-num-seqs", "50")) == 896
