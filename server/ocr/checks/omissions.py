@@ -16,6 +16,7 @@ from galley.server.ocr.parsers.blocks import Kind
 
 # Of the page's words. Below it, the labels in figures stay part of the picture.
 _FIGURE_SHARE = 0.05
+_MAX_IN_FORMULA = 60  # Letters in a row that a formula may account for.
 _MARGIN = 0.11
 _EMPTY_CELL = re.compile(r"<t[dh][^<>]*>(?=</t[dh]>)")
 
@@ -61,7 +62,11 @@ class Omissions:
     def _is_formula(self, before: int | None, run: list[int], after: int | None) -> bool:
         """The layer has a formula's symbols in no useful order, so the model's stands."""
         text, found = self._match.text, self._match.found
-        if sum(len(self._match.keys[word]) for word in run) > 4 * len(run):
+        keys = [self._match.keys[word] for word in run]
+        if (
+            sum(map(len, keys)) > min(4 * len(run), _MAX_IN_FORMULA)
+            or sum(map(has_digit, keys)) > 4
+        ):
             return False
         edges = [found[before].stop if before is not None else 0]
         edges += [found[after].start] if after is not None else []
@@ -97,13 +102,16 @@ class Omissions:
         self._lines += rest
 
     def _says_something(self, line: list[int]) -> bool:
-        """A letter alone is a bullet or a symbol, and a word in a formula's box is part of it."""
-        letters = b"".join(self._match.keys[word] for word in line)
+        """A letter alone may be a bullet, and short words in a formula's box are part of it."""
+        keys = [self._match.keys[word] for word in line]
+        letters, box = b"".join(keys), self._box(line)
         formulas = (block.box for block in self._blocks if block.kind == "equation" and block.box)
-        box = self._box(line)
-        return (len(letters) > 1 or has_digit(letters)) and not any(
+        if sum(len(each) > 3 for each in keys) < 3 and any(
             inside(box, formula, box.height / 2) for formula in formulas
-        )
+        ):
+            return False
+        is_letter = bool(letters) and all(map(self._trust.is_confirmed, line))
+        return len(letters) > 1 or has_digit(letters) or is_letter
 
     def _belongs(self, line: list[int], anchor: int | None, other: int | None) -> bool:
         """Whether `line` goes beside `anchor`, in its block."""

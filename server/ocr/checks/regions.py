@@ -90,9 +90,15 @@ def filled(
     words = {*region.words, *own} - {*unsure}
     if (overrules and findings) or not any(match.keys[word] for word in words):
         return [], [], findings
-    if replaced:  # With the cells that hold only a dash or a sign.
-        marks = (at for at, letters in enumerate(match.keys) if not letters)
-        words.update(at for at in marks if inside(match.words[at].box, region.box))
+    if len(words) > 1 and (replaced or region.block is None):
+        # With the cells that hold only a sign or a letter.
+        read = {match.words[at].line for at in match.found.keys() - words}
+        words.update(
+            at
+            for at, word in enumerate(match.words)
+            if len(match.keys[at]) < 2 and word.line not in read and inside(word.box, region.box)
+            if not match.keys[at] or trust.may_add(at)
+        )
     is_table = region.kind == "table"
     kind = region.kind if region.kind in ("header", "footer") or (is_table and replaced) else "text"
     blocks, is_ragged = layout.blocks(

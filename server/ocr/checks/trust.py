@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from galley.server.documents.layer.contents import FORM, Contents
+from galley.server.documents.layer.contents import FORM, FORMATTED, Contents
 from galley.server.ocr.checks.matching import Match, has_digit
 
 _MIN_AGREED = 3
@@ -33,7 +33,9 @@ class Trust:
     def is_confirmed(self, word: int) -> bool:
         """Whether the model has read this word's font as the layer has it."""
         font = self._match.words[word].font
-        return font == FORM or self._agreed[font] >= max(_MIN_AGREED, 2 * self._misread[font])
+        return font in (FORM, FORMATTED) or self._agreed[font] >= max(
+            _MIN_AGREED, 2 * self._misread[font]
+        )
 
     def may_add(self, word: int) -> bool:
         """Where the model wrote nothing, the shapes of the font's glyphs are evidence enough."""

@@ -159,3 +159,17 @@ def test_a_redacted_word_is_not_put_back(read):
         assert "312" not in found.page.model_dump_json(
             include={"findings": {"__all__": {"message"}}}
         )
+
+
+def test_cells_of_one_letter_or_a_dash_are_not_lost(read):
+    page = notice("Schedule B applies to them.")
+    rows = [[port, mark, count] for (port, _, count), mark in zip(ROWS, "PYN-Y", strict=True)]
+    page.table(40, 200, rows)
+    found = read(page, answer(line(160, "Schedule applies to them.")))
+    assert found.page.markdown == between(f"Schedule B applies to them.\n\n{piped(rows)}")
+
+
+def test_a_formula_does_not_excuse_the_numbers_after_it(read):
+    page = notice("x + y")
+    page.table(40, 200, rows := [[f"{row}{column}" for column in "123"] for row in "4567"])
+    assert piped(rows) in read(page, answer(line(160, "x + y", "formula"))).text
