@@ -5,6 +5,7 @@ to its own place. Neither the order of the blocks nor their boxes need be right.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from functools import cached_property
@@ -12,7 +13,7 @@ from itertools import pairwise
 
 from galley.server.documents.geometry import Box
 from galley.server.documents.layer import Word
-from galley.server.ocr.checks.places import inside, same_row
+from galley.server.ocr.checks.places import around, inside, same_row
 from galley.server.ocr.checks.transcript import Transcript, key
 from galley.server.ocr.parsers.blocks import Block
 
@@ -36,9 +37,11 @@ class Match:
         self._order = [at for at, letters in enumerate(self.keys) if letters]
         self._free = bytearray(self.text.letters)  # With 0 for what is found.
         self._homes: dict[int, list[int]] = {}
+        self._boxes = [block.box for block in blocks]
         for length, at_home in _RUNS:
             self._find_runs(length, at_home)
         self._pair_numbers()
+        self._place_blocks()
         for length, at_home in _SHORT_RUNS:
             self._find_runs(length, at_home)
         self._pair_alike()
@@ -81,13 +84,32 @@ class Match:
         self.found[word] = place
         self._free[place.start : place.stop] = bytes(len(place))
 
+    def _place_blocks(self) -> None:
+        """A paragraph with no box is where most of its words were found, give or take a line."""
+        words: dict[int, list[int]] = defaultdict(list)
+        for word in self.found:
+            words[self.block_of(word)].append(word)
+        for at, own in words.items():
+            length = self.text.bounds[at + 1] - self.text.bounds[at]
+            is_most = 4 * sum(len(self.keys[word]) for word in own) > 3 * length
+            if is_most and not self._boxes[at] and self.text.blocks[at].kind != "table":
+                box, line = (
+                    around([self.words[word].box for word in own]),
+                    round(self.words[own[0]].size),
+                )
+                self._boxes[at] = Box(
+                    box.left - 4 * line, box.top - line, box.right + 4 * line, box.bottom + line
+                )
+        self._homes.clear()
+
     def _homes_of(self, word: int) -> list[int]:
         """The blocks that have the word in their box, or that have no box."""
         if word not in self._homes:
-            box, blocks = self.words[word].box, enumerate(self.text.blocks)
-            margin = self.words[word].size
+            own = self.words[word]
             self._homes[word] = [
-                at for at, block in blocks if not block.box or inside(box, block.box, margin)
+                at
+                for at, box in enumerate(self._boxes)
+                if not box or inside(own.box, box, own.size)
             ]
         return self._homes[word]
 
