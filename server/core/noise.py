@@ -9,6 +9,12 @@ WARNINGS = (
     vllm_text("vllm.config.vllm", "Model Runner V2 requires Triton"),
     # Said of every model, with or without such a cache.
     vllm_text("vllm.platforms.cpu", "Reset SSM cache type"),
+    # Said of each tensor of a float32 checkpoint, which vLLM itself narrows.
+    vllm_text("vllm.model_executor.models.utils", "Attempted to load weight %s with dtype"),
+    # torch's own product serves instead.
+    vllm_text("vllm.model_executor.layers.utils", "Failed to create oneDNN linear"),
+    # Said of the model's own template, and of models that have none.
+    vllm_text("vllm.entrypoints.anthropic.serving", "requires system-first ordering"),
     # vLLM's own code makes the call.
     vllm_text("vllm.v1.worker.cpu_worker", "CPU backend doesn't allow to use"),
     # Advice on tuning, which docs/reference/flags.md has.

@@ -47,7 +47,8 @@ def set_environment(
     defaults |= Limits().engine_environment()
     # A --limit beats vLLM's variable for the same thing.
     fixed |= dict(limits.engine_environment().items() - defaults.items())
-    os.environ.update(defaults | dict(os.environ) | fixed)
+    # Only the changes: setproctitle finds its memory through the first variable.
+    os.environ.update((defaults | dict(os.environ) | fixed).items() - os.environ.items())
 
 
 def _compile_caches() -> dict[str, str]:

@@ -184,7 +184,7 @@ def _run(data: int, passed: list[int], adapt: Callable[[], None]) -> NoReturn:
         _received[:] = passed
         with open(data, "rb", closefd=False) as pipe:
             variables, pickled = pickle.load(pipe)
-        # Only the changes: setproctitle finds its memory through the first variable.
+        # Only the changes, as in `set_environment`.
         for name in os.environ.keys() - variables.keys():
             del os.environ[name]
         os.environ.update(variables.items() - os.environ.items())

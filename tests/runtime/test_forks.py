@@ -8,7 +8,10 @@ import pytest
 
 PROGRAM = """
 import json, multiprocessing, os, socket, sys, tempfile, time
-from galley.server.runtime import forks
+from pathlib import Path
+from galley.server.core.limits import Limits
+from galley.server.core.settings import Settings
+from galley.server.runtime import environment, forks
 from galley.server.runtime.supervisor import supervise
 
 spawn = multiprocessing.get_context("spawn")
@@ -39,6 +42,7 @@ def adapt():
 
 def serve():
     global imported
+    environment.set_environment(Settings(), Limits(), Path(), ())
     with forks.variables_read() as read:
         imported = not os.getenv("EARLY")
     scratch = tempfile.TemporaryDirectory()
