@@ -126,10 +126,11 @@ def run(command, port, *, env=None, wait=True, api_key=None, log=None, cwd=None)
         defaults["TORCH_COMPILE_DISABLE"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
         log_path = Path(log or Path(scratch, "server.log"))
+        variables = defaults | inherited | {"XDG_STATE_HOME": scratch} | (env or {})
         with log_path.open("wb") as output:
             process = subprocess.Popen(
                 [str(word) for word in command],
-                env=defaults | inherited | {"XDG_STATE_HOME": scratch} | (env or {}),
+                env={name: value for name, value in variables.items() if value is not None},
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

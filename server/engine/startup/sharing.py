@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_info
 
 from galley.recipes import Checkpoint
-from galley.server.core import shares
+from galley.server.core import cues, shares
 from galley.server.core.shares import Need, Share
 from galley.server.engine.base.launch import Launch
 
@@ -23,6 +23,8 @@ def take_share(launch: Launch, model_config: Any) -> None:
     """On a GPU it also waits for its turn to load."""
     socket, need = Path(str(launch.settings.uds)), _need(launch, model_config)
     shares.publish(shares.need_file(socket), need)
+    if need.gpus:
+        cues.send("phase", "Waiting for its turn on the GPU")
     while (granted := shares.read(shares.share_file(socket))) is None:
         time.sleep(POLL_SECONDS)
     share = Share(**granted)

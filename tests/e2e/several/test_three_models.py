@@ -27,8 +27,9 @@ ORCHARD = "The orchard sold forty barrels of apples last autumn."
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     log = Path(os.environ.get("SERVER_LOGS", tmp_path_factory.mktemp("logs")), "three.log")
-    flags = ["--enforce-eager", "--api-key", KEY]
-    with serve(GRANITE, MINILM, SMOLLM, *flags, api_key=KEY, log=log) as server:
+    flags = ["--kv-cache-memory-bytes", "400M", "--api-key", KEY]
+    env = {"VLLM_CPU_KVCACHE_SPACE": None}  # It would overrule the flag.
+    with serve(GRANITE, MINILM, SMOLLM, *flags, api_key=KEY, env=env, log=log) as server:
         yield server
 
 
