@@ -70,9 +70,11 @@ class Member:
             except OSError as error:  # as when there is no memory for a process
                 served, ending = 0.0, str(error)
             if self.status == "loading":
+                # Again, since the other models' last lines will follow its own.
+                cause = (self.process and self.process.failure) or f"It stopped ({ending})."
                 raise StartupError(
-                    f"{self.name} did not start ({ending}), and its lines above say why. A flag "
-                    "outside `models:` in --config applies to every model."
+                    f"{self.name}: {cause} Any flag outside `models:` in --config applies to "
+                    "every model."
                 )
             delay = FIRST_DELAY if served > STABLE_SECONDS else delay
             logger.error("%s has stopped (%s). Restarting it in %g s.", self.name, ending, delay)

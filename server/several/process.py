@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import threading
 from typing import IO
@@ -10,6 +11,9 @@ import orjson
 
 # Its supervisor has already waited for the last lines of the processes below it.
 LAST_LINES_SECONDS = 2.0
+_FAILED = re.compile(
+    rb'galley: cannot start\. (.+)|\{"time".*"message":("Cannot start: (?:[^"\\]|\\.)*")'
+)
 
 
 class Process(subprocess.Popen[bytes]):
@@ -18,6 +22,7 @@ class Process(subprocess.Popen[bytes]):
     ) -> None:
         pipe = subprocess.PIPE
         super().__init__(words, env=environment, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
+        self.failure = ""  # why it could not start, if it has said so
         self._name = name.encode(errors="replace")
         self._field = orjson.dumps({"model": self._name.decode()})[:-1] + b"," if as_json else None
         self._threads = [
@@ -37,6 +42,9 @@ class Process(subprocess.Popen[bytes]):
     def _relay(self, source: IO[bytes], target: int) -> None:
         with source:
             for line in source:
+                if found := _FAILED.match(line):
+                    text = found[1].decode(errors="replace") if found[1] else orjson.loads(found[2])
+                    self.failure = text.removeprefix("Cannot start: ")
                 data = self._labelled(line)
                 with contextlib.suppress(OSError):  # A lost log is no reason to stop serving.
                     while data:

@@ -55,8 +55,8 @@ def test_a_dead_model_is_a_503_until_it_has_been_restarted(server):
 def test_a_model_that_cannot_start_stops_the_server(tmp_path):
     with fakes(tmp_path, CHAT, "fake/missing", wait=False) as server:
         assert server.process.wait(120) == 1
-        assert "[fake/missing] galley: cannot start. It is broken." in server.log()
-        assert "fake/missing did not start" in server.log()
+        last = server.log().splitlines()[-1]
+        assert last.startswith("galley: cannot start. fake/missing: It is broken.")
         assert "Traceback" not in server.log()
 
 
