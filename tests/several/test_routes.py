@@ -154,7 +154,11 @@ def test_models_and_recipes_are_listed(server):
     assert [recipe["model"] for recipe in recipes] == [OCR, CHAT, EMBED]
     assert error_of(server.http.get("/v1/recipe?model=x")) == (404, "model_not_found")
     assert server.http.get("/version").json()["version"] == "0"
-    assert httpx.get(f"{server.url}/docs", trust_env=False).status_code == 200
+
+
+@pytest.mark.parametrize("path", ["/", "/docs", "/static/main.js"])
+def test_the_page_is_served_without_a_key(server, path):
+    assert httpx.get(f"{server.url}{path}", trust_env=False).status_code == 200
 
 
 def test_metrics_count_a_request_once_under_its_model(server):
