@@ -185,13 +185,13 @@ def _on_the_device(stock: Any, **keywords: Any) -> Any:
     return stock(**keywords | {"use_dense_all_token_ids": True})
 
 
-def _with_room_for_logits(stock: Any, runner: GPUModelRunner, hidden: torch.Tensor) -> None:
+def _with_room_for_logits(stock: Any, runner: GPUModelRunner, hidden_states: torch.Tensor) -> None:
     """vLLM sizes the cache after sampling one row for each request, but drafts have rows too."""
     most = runner.max_num_reqs * runner.decode_query_len
-    rows = max(min(most, lengths.widest_step(runner.vllm_config)) - len(hidden), 0)
+    rows = max(min(most, lengths.widest_step(runner.vllm_config)) - len(hidden_states), 0)
     # The model's logits, and the sampler's copy in float32.
     room = torch.empty(rows, runner.vocab_size, 6, dtype=torch.uint8, device=runner.device)
-    stock(runner, hidden)
+    stock(runner, hidden_states)
     del room
 
 
