@@ -5,6 +5,8 @@ import copy
 import functools
 from typing import TYPE_CHECKING, Any
 
+import orjson
+
 from galley.recipes import RequestError, apply
 from galley.recipes.extras import BLOCKER_KEYS
 from galley.server.apis import CHAT
@@ -102,8 +104,11 @@ class Gateway:
             if error.code != IMAGE_CACHE_MISS:
                 raise
             reply = await self.handle(CHAT, request(body))
-        assert isinstance(reply, dict)
-        return reply
+        if isinstance(reply, dict):
+            return reply
+        # A reply with many logprobs comes in pieces.
+        whole: Json = orjson.loads(b"".join([piece async for piece in reply]))
+        return whole
 
     def describe(self) -> Json:
         values = self.backend.launch.describe()

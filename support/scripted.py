@@ -17,6 +17,7 @@ import time
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import uvloop
 
 from galley.server.cli.serve import make_parser, read_flags
@@ -35,6 +36,7 @@ class Core:
         self.steps = [[0], [0]]  # the token ids of each step, or an exception to raise
         self.finish = "stop"  # or None, to hang after the last step
         self.pause = 0.002  # between steps; without one, the frontend merges them
+        self.odds = {}  # by position: the token's probability, and the id of a likelier one or None
         self.frozen = False
         self.requests = []
         self.running = {}
@@ -76,6 +78,7 @@ class Core:
         from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
         steps, finish, room = self.steps, self.finish, request.sampling_params.max_tokens
+        odds, written = self.odds, 0
         for number, step in enumerate(steps, 1):
             await asyncio.sleep(self.pause)
             if self.frozen:
@@ -90,10 +93,26 @@ class Core:
             output = EngineCoreOutput(
                 request.request_id, tokens, finish_reason=reason and FinishReason[reason.upper()]
             )
+            if request.sampling_params.logprobs is not None:
+                output.new_logprobs = _logprobs(tokens, written, odds)
+            written += len(tokens)
             self._outputs.put_nowait(EngineCoreOutputs(outputs=[output]))
             if reason:
                 self.running.pop(request.request_id, None)
                 return
+
+
+def _logprobs(tokens, start, odds):
+    """Each row has the chosen token, then the two likeliest."""
+    from vllm.v1.outputs import LogprobsLists
+
+    ids, shares = [], []
+    for at, token in enumerate(tokens, start):
+        share, likelier = odds.get(at, (1.0, None))
+        ids.append([token, token, 0] if likelier is None else [token, likelier, token])
+        shares.append([share, share, 1e-9] if likelier is None else [share, 1 - share, share])
+    ranks = np.array([1 + (row[0] != row[1]) for row in ids])
+    return LogprobsLists(np.array(ids), np.log(shares), ranks)
 
 
 class Role:

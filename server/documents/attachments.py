@@ -138,9 +138,7 @@ class Attachments:
                 if sees:
                     reference = jobs.PageRef(path, frame, PAGE_DPI, limits.page_pixels)
                     size = limits.image_bytes // 2
-                    # A picture of one colour is still the user's content.
-                    _, url = await self.workers.run(jobs.render, reference, size, True)
-                    assert url is not None
+                    url = await self.workers.run(jobs.render, reference, size)
                     reserve(size=len(url))
                     content.append(self.api.image_part(url))
                 elif page.missing:

@@ -9,7 +9,7 @@ import math
 import mmap
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,8 @@ from PIL import ExifTags, Image
 from galley.server.core import images
 from galley.server.core.errors import ApiError, invalid
 from galley.server.documents import layer as text_layer
+from galley.server.documents import pictures
+from galley.server.documents.geometry import Box
 from galley.server.documents.kinds import is_pdf
 
 # More than any model reads. Scanners often save one pixel as one point, giving huge PDF pages.
@@ -40,6 +42,8 @@ class Drawing:
     quarter_turns: int = 0  # Clockwise turns from how a viewer shows the page.
     media_type: str | None = None  # Set if the file has exactly these pixels and can be sent as is.
     layer: text_layer.Layer | None = None  # A PDF's own text, if it was asked for.
+    is_scan: bool = True  # False for a PDF's page that is mostly its own text.
+    damaged: Sequence[Box] = ()  # A PDF's pictures that could not be drawn whole.
 
 
 def list_pages(path: Path, max_pixels: int) -> list[int]:
@@ -175,16 +179,20 @@ def _draw_pdf(
                 code="document_too_large",
                 param="document",
             )
-    quarter_turns = _turns_to_upright(page) if upright else 0
+    text = page.get_textpage()
+    quarter_turns = _turns_to_upright(page, text) if upright else 0
     bitmap = page.render(scale=dpi / 72, rotation=90 * quarter_turns, rev_byteorder=True)
     image = bitmap.to_pil().convert("RGB")
+    share, damaged = pictures.inspect(page, image, quarter_turns)
+    # A scan may have a stamp, or hidden text. Writing that is drawn as shapes has no text at all.
+    count = text.count_chars()
+    is_scan = not count or share >= (0.05 if count < _MAX_STAMP_CHARACTERS else 0.5)
     words = text_layer.read(page, image, quarter_turns) if layer else None
-    return Drawing(image, dpi, quarter_turns, layer=words)
+    return Drawing(image, dpi, quarter_turns, layer=words, is_scan=is_scan, damaged=damaged)
 
 
-def _turns_to_upright(page: pdfium.PdfPage) -> int:
+def _turns_to_upright(page: pdfium.PdfPage, text: pdfium.PdfTextPage) -> int:
     """Models cannot read sideways, and a PDF's own text says which way is up."""
-    text = page.get_textpage()
     count = text.count_chars()
     angles = Counter(
         round(pdfium_c.FPDFText_GetCharAngle(text, index) / (math.pi / 2)) % 4
@@ -198,5 +206,5 @@ def _turns_to_upright(page: pdfium.PdfPage) -> int:
     if not quarter_turns or votes < 0.8 * angles.total():
         return 0
     # On a scan, the only text may be a stamp along the margin.
-    pictures = page.get_objects(filter=[pdfium_c.FPDF_PAGEOBJ_IMAGE])
-    return 0 if count < _MAX_STAMP_CHARACTERS and next(pictures, None) else quarter_turns
+    found = page.get_objects(filter=[pdfium_c.FPDF_PAGEOBJ_IMAGE])
+    return 0 if count < _MAX_STAMP_CHARACTERS and next(found, None) else quarter_turns

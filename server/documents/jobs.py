@@ -1,21 +1,29 @@
-"""The jobs that workers run on a page: render it for the model, and crop its figures."""
+"""The jobs that workers run on a page: prepare it for a model, and crop parts of it."""
 
-import base64
-import io
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from PIL import Image, ImageChops
+from PIL import Image
 
-from galley.server.documents import drawing
+from galley.server.core.errors import ApiError, invalid
+from galley.server.documents import drawing, encoding
+from galley.server.documents.findings import Finding
 from galley.server.documents.geometry import Box, Size
 from galley.server.documents.layer import Layer
+from galley.server.documents.pixels import cutting, gaps
+from galley.server.documents.pixels.ink import measure
+from galley.server.documents.pixels.page import Scan, examine, orientation, turned
 from galley.server.documents.sizing import Sizing
 
 # A model that loops can name the same area hundreds of times.
 _MAX_CROPPED_PAGES = 4
+MAX_PARTS = 100
+# A PDF's own text is not looked at for cutting on a page of an ordinary shape, up to A3.
+_ORDINARY_INCHES = 18
+_ORDINARY_SHAPE = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,86 +47,124 @@ class Geometry:
     quarter_turns: int
 
 
+class Part(NamedTuple):
+    box: Box
+    url: str
+
+
 @dataclass(frozen=True, slots=True)
 class Prepared:
     """A page that is ready for an OCR model, with what the checks need."""
 
     geometry: Geometry
-    url: str | None  # None if the page is blank.
+    parts: list[Part]  # In reading order. Most pages have one, and a blank page none.
     layer: Layer | None = None
+    scan: Scan | None = None
+    findings: list[Finding] = field(default_factory=list)
 
 
 def prepare(page: PageRef, max_bytes: int, layer: bool) -> Prepared:
-    drawn = page.draw(layer=layer)
-    return Prepared(*_for_model(page, drawn, max_bytes, False), drawn.layer)
+    drawn, scan = _upright(page, layer)
+    geometry = Geometry(drawn.image.size, drawn.dpi, drawn.quarter_turns)
+    blank = scan.blank if scan else _is_plain(drawn.image)
+    damage = "A picture in the PDF is damaged and could not be drawn."
+    if blank and drawn.damaged:
+        message = f"{damage} Download or scan the file again."
+        raise invalid(message, param="document", code="invalid_document")
+    findings = [Finding("doubt", "undrawn_picture", damage, box) for box in drawn.damaged]
+    if blank:
+        # A model would invent text for it.
+        findings = [Finding("checked", "blank", "The page is blank.")] if scan else []
+        return Prepared(geometry, [], drawn.layer, None, findings)
+    findings += orientation(scan) if scan else []
+    if cuts := _cuts(drawn, scan):
+        crops = ((box, drawn.image.crop(box)) for box in cuts.parts)
+        parts = [
+            Part(box, _url(page, crop, max_bytes))
+            for box, crop in crops
+            if not (examine(crop).blank if scan else _is_plain(crop))
+        ]
+        findings += cuts.findings()
+    else:
+        parts = [Part(Box(0, 0, *geometry.size), _url(page, drawn.image, max_bytes, drawn))]
+    return Prepared(geometry, parts, drawn.layer, scan, findings)
 
 
 def region(page: PageRef, box: Box, max_bytes: int) -> str | None:
     """A part of the page as a data URI, or None if it is blank."""
+    part = _upright(page)[0].image.crop(box)
+    return None if _is_plain(part) else _url(page, part, max_bytes)
+
+
+def unread(
+    page: PageRef, scan: Scan, covered: Sequence[Box], tables: Sequence[Box], max_bytes: int
+) -> list[tuple[gaps.Gap, Part | None]]:
+    """Each island of ink outside `covered`, with a picture if it is to be read."""
+    if not (islands := gaps.islands(scan, covered, tables)):
+        return []
+    found = gaps.sort_out(turned(page.draw().image, scan.turns), scan, covered, islands)
+    return [
+        (gap, sheet and Part(sheet[0], _url(page, sheet[1], max_bytes))) for gap, sheet in found
+    ]
+
+
+def render(page: PageRef, max_bytes: int) -> str:
+    """The page as a data URI, for a chat."""
     drawn = page.draw()
-    return _for_model(page, drawing.Drawing(drawn.image.crop(box), drawn.dpi), max_bytes, False)[1]
-
-
-def render(page: PageRef, max_bytes: int, keep_blank: bool = False) -> tuple[Geometry, str | None]:
-    """The page as a data URI, or None if it is blank: a model would invent text for it."""
-    return _for_model(page, page.draw(), max_bytes, keep_blank)
-
-
-def _for_model(
-    page: PageRef, drawn: drawing.Drawing, max_bytes: int, keep_blank: bool
-) -> tuple[Geometry, str | None]:
-    image = drawn.image
-    geometry = Geometry(image.size, drawn.dpi, drawn.quarter_turns)
-    red, green, blue = bands = image.split()
-    if not keep_blank and all(low == high for low, high in (band.getextrema() for band in bands)):
-        return geometry, None
-    size = page.sizing.of(image.size) if page.sizing else image.size
-    excess = math.prod(size) / drawing.MAX_DRAWN_PIXELS
-    as_saved = size == image.size and excess <= 1 and page.path.stat().st_size <= max_bytes
-    if drawn.media_type and as_saved:
-        return geometry, _data_uri(drawn.media_type, page.path.read_bytes())
-    if not any(ImageChops.difference(green, other).getbbox() for other in (red, blue)):
-        image = green  # Grey encodes in a third of the time.
-    image = image.resize(size, Image.Resampling.LANCZOS)
-    if excess > 1:
-        image = _shrink(image, math.sqrt(excess))
-    data = _encode(image, "PNG", compress_level=1)
-    if len(data) <= max_bytes:
-        return geometry, _data_uri("image/png", data)
-    while len(data := _jpeg(image, 95)) > max_bytes and max(image.size) > 1:
-        image = _shrink(image, 1.25)
-    return geometry, _data_uri("image/jpeg", data)
+    return _url(page, drawn.image, max_bytes, drawn)
 
 
 def crop(page: PageRef, boxes: list[Box]) -> list[str | None]:
     """JPEG data URIs. Drawing the page again is cheaper than holding it while the model reads."""
-    image = page.draw().image
+    image = _upright(page)[0].image
     area_left = _MAX_CROPPED_PAGES * image.width * image.height
     crops: list[str | None] = []
     for box in boxes:
         area_left -= box.width * box.height
-        fits = area_left >= 0
-        crops.append(_data_uri("image/jpeg", _jpeg(image.crop(box), 90)) if fits else None)
+        data = encoding.jpeg(image.crop(box), 90) if area_left >= 0 else None
+        crops.append(encoding.data_uri("image/jpeg", data) if data else None)
     return crops
 
 
-def _shrink(image: Image.Image, factor: float) -> Image.Image:
-    size = (max(int(image.width / factor), 1), max(int(image.height / factor), 1))
-    return image.resize(size, Image.Resampling.LANCZOS)
+def _upright(page: PageRef, layer: bool = False) -> tuple[drawing.Drawing, Scan | None]:
+    """The page as an OCR model sees it. A scan is turned the same way each time."""
+    drawn = page.draw(layer=layer)
+    if not drawn.is_scan:
+        return drawn, None
+    scan = examine(drawn.image)
+    if not scan.turns:
+        return drawn, scan
+    image = turned(drawn.image, scan.turns)
+    damaged = [box.turned_back(-scan.turns % 4, drawn.image.size) for box in drawn.damaged]
+    # Any text that the PDF has runs another way than the print, so it says nothing about it.
+    quarter_turns = (drawn.quarter_turns + scan.turns) % 4
+    drawn = drawing.Drawing(image, drawn.dpi, quarter_turns, damaged=damaged)
+    return drawn, replace(scan, ink=measure(image.convert("L")))
 
 
-def _jpeg(image: Image.Image, quality: int) -> bytes:
-    if max(image.size) > 65_000:  # JPEG's limit.
-        image = _shrink(image, max(image.size) / 65_000)
-    return _encode(image, "JPEG", quality=quality, subsampling=0)
+def _cuts(drawn: drawing.Drawing, scan: Scan | None) -> cutting.Cuts | None:
+    size = width, height = drawn.image.size
+    if not scan and max(size) <= _ORDINARY_INCHES * drawn.dpi and height <= _ORDINARY_SHAPE * width:
+        return None
+    scan = scan or examine(drawn.image)
+    if not cutting.is_too_long(size, scan.survey.em):
+        return None
+    cuts = cutting.cut(drawn.image.convert("L"), scan.survey.em, scan.ink.least)
+    if len(cuts.parts) > MAX_PARTS:
+        message = f"The page would be read in over {MAX_PARTS} parts; split it into several pages."
+        raise ApiError(413, message, code="document_too_large", param="document")
+    return cuts if len(cuts.parts) > 1 else None
 
 
-def _encode(image: Image.Image, image_format: str, **options: Any) -> bytes:
-    buffer = io.BytesIO()
-    image.info = {}  # The file's colour profile and transparency no longer describe these pixels.
-    image.save(buffer, image_format, **options)
-    return buffer.getvalue()
+def _is_plain(image: Image.Image) -> bool:
+    return all(low == high for low, high in (band.getextrema() for band in image.split()))
 
 
-def _data_uri(media_type: str, data: bytes) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+def _url(
+    page: PageRef, image: Image.Image, max_bytes: int, whole: drawing.Drawing | None = None
+) -> str:
+    size = page.sizing.of(image.size) if page.sizing else image.size
+    unchanged = size == image.size and math.prod(size) <= drawing.MAX_DRAWN_PIXELS
+    if whole and whole.media_type and unchanged and page.path.stat().st_size <= max_bytes:
+        return encoding.data_uri(whole.media_type, page.path.read_bytes())
+    return encoding.for_model(image, size, max_bytes)

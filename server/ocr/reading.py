@@ -2,26 +2,28 @@
 
 import asyncio
 import contextlib
-import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 from galley.server.core.errors import ApiError, invalid
 from galley.server.documents import jobs
 from galley.server.documents.geometry import Box
 from galley.server.documents.layer import Layer
+from galley.server.documents.pixels import gaps
+from galley.server.documents.pixels.page import Scan
 from galley.server.documents.pool import WorkerBugError, WorkerError, default_count
 from galley.server.documents.sizing import Sizing
 from galley.server.gateway import Gateway
-from galley.server.ocr import references, schema
+from galley.server.ocr import confidence, coverage, references, schema, tries, words
 from galley.server.ocr.parsers import formats
+from galley.server.ocr.parsers.blocks import Block
 from galley.server.ocr.reply import PageResult
 
 # Per request. Each failure can block a worker for a whole timeout.
 MAX_WORKER_FAILURES = 3
 
-_WORD = re.compile(r"[^\W\d_]+")
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
 
@@ -39,18 +41,27 @@ class Reader:
         # One worker is always left for other documents.
         self.worker_slots = asyncio.Semaphore(default_count() - 1)
         self._failures = 0
+        self._outputs: dict[int, list[words.Output]] = {}  # By page, for confidence scores.
 
     async def prepare(self, page: jobs.PageRef, layer: bool) -> jobs.Prepared:
         layer = layer or self._gateway.backend.takes_references
         return await self.work(jobs.prepare, page, self._gateway.limits.image_bytes, layer)
 
     async def page(self, index: int, page: jobs.PageRef, prepared: jobs.Prepared) -> PageResult:
-        if prepared.url is None:
-            return PageResult(index, "stop", prepared.geometry)
-        reference = await self._reference(prepared.layer, Box(0, 0, *prepared.geometry.size))
-        return await self._recognise(
-            index, prepared.geometry, prepared.url, f"{self._name}-{index}", reference
-        )
+        geometry = prepared.geometry
+        whole = Box(0, 0, *geometry.size)
+        result = PageResult(index, "stop", geometry, findings=list(prepared.findings))
+        for number, (box, url) in enumerate(prepared.parts):
+            name = f"{self._name}-{index}" + f"-part-{number}" * (box != whole)
+            reference = await self._reference(prepared.layer, box)
+            part = await self._recognise(index, _of(geometry, box), url, name, reference)
+            result.blocks.extend(coverage.placed(part.blocks, box, whole))
+            result.findings.extend(replace(found, box=box) for found in part.findings)
+            if result.finish_reason == "stop":
+                result = replace(result, finish_reason=part.finish_reason, error=part.error)
+        if prepared.scan and result.finish_reason == "stop":
+            result = await self._cover(result, page, geometry, prepared.scan)
+        return result
 
     async def region(
         self, index: int, page: jobs.PageRef, geometry: jobs.Geometry, box: Box, layer: Layer
@@ -59,14 +70,15 @@ class Reader:
         url = await self.work(jobs.region, page, box, self._gateway.limits.image_bytes)
         if url is None:
             return PageResult(index, "stop", geometry)
-        name = f"{self._name}-{index}-region-{box.left}-{box.top}"
-        part = replace(geometry, size=(box.width, box.height))
-        result = await self._attempt(index, part, url, name, {}, await self._reference(layer, box))
-        blocks = [
-            replace(block, box=block.box.moved(box.left, box.top) if block.box else box)
-            for block in result.blocks
-        ]
-        return replace(result, geometry=geometry, blocks=blocks)
+        return await self._region(index, geometry, box, url, 0, layer)
+
+    async def score(self, page: schema.OcrPage) -> None:
+        """Fill in the confidence scores, if the request asked for them."""
+        if granularity := self._options.confidence_scores_granularity:
+            outputs = self._outputs.pop(page.index, [])
+            async with self.worker_slots:
+                found = await self._own(words.align, outputs, confidence.texts(page, granularity))
+            confidence.fill(page, granularity, found)
 
     async def work(
         self, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments
@@ -90,41 +102,97 @@ class Reader:
                 return await workers.run(references.write, self._recipe.format, layer, area)
         return references.write(self._recipe.format, None, area)
 
+    async def _own(
+        self, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments
+    ) -> _Result:
+        """Work on the model's output, whose failure is no fault of the file's."""
+        try:
+            return await self._gateway.workers.run(function, *arguments)
+        except WorkerError:
+            raise WorkerBugError("the parser did not finish") from None
+
+    async def _cover(
+        self, result: PageResult, page: jobs.PageRef, geometry: jobs.Geometry, scan: Scan
+    ) -> PageResult:
+        """Read again where a scan has ink that no block covers."""
+        blocks, em, limit = result.blocks, gaps.em_of(scan), self._gateway.limits.image_bytes
+        findings, unread = await self.work(coverage.inspect, page, scan, blocks, limit)
+        for gap, part in unread:
+            read: list[Block] = []
+            try:
+                if part:
+                    again = await self._region(result.index, geometry, *part, gap.quarter_turns)
+                    read = again.blocks if again.finish_reason == "stop" else []
+            except ApiError as error:
+                if error.status != 400:  # A refusal leaves the gap in doubt, and the page whole.
+                    raise
+            blocks, finding = await self._own(coverage.fill, blocks, gap, read, em)
+            findings.append(finding)
+        blocks = coverage.in_lines(blocks, geometry.size, em)
+        return replace(result, blocks=blocks, findings=result.findings + findings)
+
+    async def _region(
+        self,
+        index: int,
+        geometry: jobs.Geometry,
+        box: Box,
+        url: str,
+        quarter_turns: int,
+        layer: Layer | None = None,
+    ) -> PageResult:
+        name = f"{self._name}-{index}-region-{box.left}-{box.top}"
+        part, reference = _of(geometry, box, quarter_turns), await self._reference(layer, box)
+        result = await self._attempt(index, part, url, reference, name, {})
+        blocks = coverage.placed(result.blocks, box, Box(0, 0, *geometry.size), quarter_turns)
+        return self._kept(replace(result, geometry=geometry, blocks=blocks))
+
     async def _recognise(
         self, index: int, geometry: jobs.Geometry, url: str, name: str, reference: str | None
     ) -> PageResult:
-        first = await self._attempt(index, geometry, url, name, {}, reference)
+        attempt, retry = partial(self._attempt, index, geometry, url, reference), self._recipe.retry
+        first = await attempt(name, {})
         # A loop that counts or drifts escapes the detector and runs out of tokens instead.
-        if first.finish_reason == "stop" or not self._recipe.retry:
-            return first
+        if first.finish_reason == "stop" or not retry:
+            return self._kept(first)
+        patience = {key: retry[key] for key in tries.PATIENCE if key in retry}
+        # vLLM lists the chosen token first, so the model's own choice may be the second.
+        watch = {"logprobs": True, "top_logprobs": 2} if retry != patience else {}
         try:
-            second = await self._attempt(
-                index, geometry, url, f"{name}-retry", self._recipe.retry, reference
-            )
+            best = tries.better(first, await attempt(f"{name}-retry", retry | watch))
+            if best.finish_reason != "stop" or not tries.broke_a_repeat(best.tokens):
+                return self._kept(best)
+            # If the text truly repeats, the model gets to its end when it is left to.
+            if patience and (first.finish_reason == "repetition" or "max_tokens" in patience):
+                patient = tries.better(first, await attempt(f"{name}-patient", patience))
+                if patient.finish_reason == "stop":
+                    return self._kept(patient)
+            return self._kept(tries.in_doubt(first, best))
         except ApiError as error:
             if error.status != 400:
                 raise
-            return replace(first, error=invalid(f"The second try failed: {error.message}"))
-        # A retry that stops with far fewer words than the first attempt has skipped text.
-        ended = second.finish_reason == "stop" and second.blocks
-        if ended and 2 * _distinct_words(second) >= _distinct_words(first):
-            return second
-        if second.finish_reason == "stop":
-            return first
-        return max(first, second, key=_distinct_words)
+            failure = invalid(f"The second try failed: {error.message}")
+            return self._kept(replace(first, error=failure))
+
+    def _kept(self, result: PageResult) -> PageResult:
+        if self._options.confidence_scores_granularity:
+            output = words.Output.of(result.output, result.tokens)
+            self._outputs.setdefault(result.index, []).append(output)
+        return replace(result, output="", tokens=())
 
     async def _attempt(
         self,
         index: int,
         geometry: jobs.Geometry,
         url: str,
+        reference: str | None,
         name: str,
         overrides: dict[str, Any],
-        reference: str | None,
     ) -> PageResult:
         content = [{"type": "image_url", "image_url": {"url": url}}]
         body = {**overrides, "model": self._model}
         body["messages"] = [{"role": "user", "content": content}]
+        if self._options.confidence_scores_granularity:
+            body["logprobs"] = True
         if mode := self._options.image_mode:
             body["mm_processor_kwargs"] = {"image_mode": mode} | body.get("mm_processor_kwargs", {})
         choice = (await self._gateway.chat(body, name, reference))["choices"][0]
@@ -138,15 +206,13 @@ class Reader:
             raise ApiError(500, message, code="internal_error")
         output = choice["message"].get("content") or ""
         seen = Sizing.given(self._recipe).of(geometry.size)
-        try:
-            blocks = await self._gateway.workers.run(
-                formats.parse, self._recipe.format, output, geometry.size, reason == "stop", seen
-            )
-        except WorkerError:  # A parser that hangs or crashes is no fault of the file's.
-            raise WorkerBugError("the parser did not finish") from None
-        return PageResult(index, reason, geometry, blocks)
+        blocks = await self._own(
+            formats.parse, self._recipe.format, output, geometry.size, reason == "stop", seen
+        )
+        tokens = (choice.get("logprobs") or {}).get("content") or ()
+        return PageResult(index, reason, geometry, blocks, output=output, tokens=tokens)
 
 
-def _distinct_words(result: PageResult) -> int:
-    """How much was read; a loop adds length or numbers, but no words."""
-    return len({word for block in result.blocks for word in _WORD.findall(block.content)})
+def _of(page: jobs.Geometry, box: Box, quarter_turns: int = 0) -> jobs.Geometry:
+    size = (box.height, box.width) if quarter_turns % 2 else (box.width, box.height)
+    return replace(page, size=size)

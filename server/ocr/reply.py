@@ -2,10 +2,11 @@
 
 import html
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from galley.server.core.errors import ApiError
+from galley.server.core.types import Json
 from galley.server.documents.findings import Finding
 from galley.server.documents.geometry import Box
 from galley.server.documents.jobs import Geometry
@@ -23,6 +24,9 @@ class PageResult:
     blocks: list[Block] = field(default_factory=list)
     error: ApiError | None = None
     findings: list[Finding] = field(default_factory=list)
+    # What the model wrote, and any log-probabilities, until a try has been chosen.
+    output: str = ""
+    tokens: Sequence[Json] = ()
 
     @property
     def doubts(self) -> list[Finding]:
@@ -31,6 +35,15 @@ class PageResult:
     @property
     def outcome(self) -> schema.Outcome:
         return "doubt" if self.finish_reason == "stop" and self.doubts else self.finish_reason
+
+
+def without_empty_tables(result: PageResult) -> PageResult:
+    """The last step of a page, once every check has had its chance to fill them."""
+    message = "The model found a table, but read none of its cells."
+    empty = [block for block in result.blocks if block.kind == "table" and not block.content]
+    doubts = [Finding("doubt", "empty_table", message, block.box) for block in empty]
+    blocks = [block for block in result.blocks if block not in empty]
+    return replace(result, blocks=blocks, findings=result.findings + doubts)
 
 
 class Assembler:

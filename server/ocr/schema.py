@@ -16,11 +16,10 @@ FinishReason = Literal["stop", "length", "repetition", "error"]
 # Released clients know only those four, so a page in doubt is an `error` to them.
 Outcome = Literal[FinishReason, "doubt"]
 TableFormat = Literal["markdown", "html"]
+Granularity = Literal["page", "word", "block"]
 
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 _MAX_PAGES_TEXT = 100_000
-# Mistral's fields that an OCR model cannot fill.
-_UNSUPPORTED = ("confidence_scores_granularity",)
 
 
 class _Strict(BaseModel):
@@ -64,6 +63,7 @@ class Options(_Strict):
     extract_header: bool | None = Field(None, description="Move page headers to `header`.")
     extract_footer: bool | None = Field(None, description="Move page footers to `footer`.")
     check_text: bool | None = Field(None, description="False: leave a PDF's own text unused.")
+    confidence_scores_granularity: Granularity | None = Field(None, description="What to score.")
     document_annotation_format: Json | None = Field(None, description="A schema for the whole.")
     document_annotation_prompt: str | None = Field(None, description="How to fill that schema.")
     bbox_annotation_format: Json | None = Field(None, description="A schema for each figure.")
@@ -71,12 +71,7 @@ class Options(_Strict):
     @classmethod
     def read(cls, request: ApiRequest, *, strict: bool) -> Self:
         """From JSON, or without `strict` from a form, whose values are all text."""
-        fields = request.body
-        for name in _UNSUPPORTED:
-            if fields.get(name) is not None:
-                message = f"{name} is not supported: the served model gives only text and layout."
-                raise invalid(message, param=name, code="unsupported_parameter")
-        rest = {name: fields[name] for name in fields if name not in _UNSUPPORTED}
+        rest = dict(request.body)
         screen(rest, _shape(cls), request, frozenset())
         if isinstance(pages := rest.get("pages"), list):
             if not all(type(page) is int for page in pages[:_MAX_PAGES_TEXT]):
@@ -132,11 +127,29 @@ class OcrImage(Corners):
     image_annotation: str | None = None
 
 
+class WordScore(BaseModel):
+    text: str
+    confidence: float
+    start_index: int
+
+
+class BlockScores(BaseModel):
+    average_content_confidence_score: float | None
+    minimum_content_confidence_score: float | None
+
+
+class PageScores(BaseModel):
+    average_page_confidence_score: float
+    minimum_page_confidence_score: float
+    word_confidence_scores: list[WordScore]
+
+
 class OcrBlock(Corners):
     type: Kind
     content: str
     image_id: str | None = None
     table_id: str | None = None
+    confidence_scores: BlockScores | None = None
 
 
 class OcrFinding(Corners):
@@ -149,6 +162,7 @@ class OcrTable(BaseModel):
     id: str
     content: str
     format: TableFormat
+    word_confidence_scores: list[WordScore] | None = None
 
 
 class OcrDimensions(BaseModel):
@@ -166,6 +180,7 @@ class OcrPage(BaseModel):
     header: str | None
     footer: str | None
     blocks: list[OcrBlock] | None
+    confidence_scores: PageScores | None = None
     finish_reason: FinishReason = Field(description="Anything but `stop` is a flagged page.")
     # Pages that an earlier release stored have neither of these.
     outcome: Outcome | None = Field(None, description="The same, with `doubt` apart from `error`.")

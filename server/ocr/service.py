@@ -19,7 +19,7 @@ from galley.server.ocr import schema
 from galley.server.ocr.annotations import Annotator, ChatModel
 from galley.server.ocr.checks.checking import checked
 from galley.server.ocr.reading import Reader
-from galley.server.ocr.reply import Assembler, PageResult, truncation_comment
+from galley.server.ocr.reply import Assembler, PageResult, truncation_comment, without_empty_tables
 
 # Pages being drawn or read at once, per engine, over all requests. This bounds memory.
 PAGES_IN_FLIGHT_GPU = 192
@@ -118,6 +118,7 @@ class _Request:
                 figures.append((page, boxes))
             await asyncio.sleep(0)
         await self._each(figures, self._crop)
+        await self._each(pages, self._reader.score)
         usage = schema.OcrUsage(
             pages_processed=len(pages), doc_size_bytes=self._path.stat().st_size
         )
@@ -168,6 +169,7 @@ class _Request:
                 result = await self._reader.page(index, page, prepared)
                 if checks and prepared.layer:
                     result = await checked(self._reader, page, prepared.layer, result)
+                result = without_empty_tables(result)
         except ApiError as error:
             if error.status not in (400, 413) and not isinstance(error, WorkerBugError):
                 raise

@@ -27,6 +27,7 @@ class Page:
     commands: list[str] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     entries: str = ""
+    resources: str = ""
 
     @property
     def text(self):
@@ -82,8 +83,8 @@ def pdf(pages, trailer="", catalog="", extra=()):
         stream = "\n".join(page.commands)
         objects += [
             f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 {page.size[0]} {page.size[1]}] "
-            f"/Resources << /Font << {fonts} >> >> /Contents {len(objects) + 2} 0 R "
-            f"{page.entries} >>",
+            f"/Resources << /Font << {fonts} >> {page.resources} >> "
+            f"/Contents {len(objects) + 2} 0 R {page.entries} >>",
             f"<< /Length {len(stream)} >>\nstream\n{stream}\nendstream",
         ]
     out = io.StringIO()

@@ -43,9 +43,14 @@ def shown(stored):
         path = stored(data)
         frames = drawing.list_pages(path, max_pixels)
         sources = [jobs.PageRef(path, frame, 144, max_pixels) for frame in frames]
-        return [(url := jobs.render(s, max_bytes)[1]) and opened(url) for s in sources]
+        return [sent(source, max_bytes) for source in sources]
 
     return show
+
+
+def sent(source, max_bytes):
+    parts = jobs.prepare(source, max_bytes, False).parts
+    return opened(parts[0].url) if parts else None
 
 
 def opened(url):
@@ -110,13 +115,14 @@ def test_a4_is_drawn_at_the_recipes_resolution(shown):
     assert shown(pdf([pages.prose(0)]))[0].size == (1191, 1684)
 
 
-def test_text_turns_a_page_with_a_logo_but_a_stamp_does_not_turn_a_scan(shown):
+def test_text_turns_a_page_with_a_logo_but_a_stamp_does_not_turn_a_scan(stored):
     image = "q 50 0 0 50 10 10 cm BI /W 1 /H 1 /BPC 8 /CS /G ID 0 EI Q"
     letter = replace(pages.prose(0), entries="/Rotate 90")
     stamp = replace(card(), entries="/Rotate 90")
     for page in (letter, stamp):
         page.commands.append(image)
-    assert [page.size for page in shown(pdf([letter, stamp]))] == [(1191, 1684), (200, 300)]
+    drawn = [drawing.draw(stored(pdf([letter, stamp])), at, 144, PIXELS) for at in (0, 1)]
+    assert [page.image.size for page in drawn] == [(1191, 1684), (200, 300)]
 
 
 @pytest.mark.parametrize("appearance", [True, False])
@@ -131,15 +137,18 @@ def test_a_blank_page_is_not_sent(shown):
 
 
 def test_a_poster_is_drawn_at_a_lower_resolution(stored):
-    geometry, _ = jobs.render(jobs.PageRef(stored(pdf([card()])), 0, 144, 20_000), BYTES)
+    source = jobs.PageRef(stored(pdf([card()])), 0, 144, 20_000)
+    geometry = jobs.prepare(source, BYTES, False).geometry
     assert geometry == jobs.Geometry((171, 114), dpi=82, quarter_turns=0)
 
 
 def test_a_page_is_squeezed_into_the_limit_on_an_images_bytes(stored):
     noise = Image.frombytes("RGB", (300, 200), random.Random(0).randbytes(180_000))
-    geometry, url = jobs.render(jobs.PageRef(stored(saved(noise, "PNG")), 0, 144, PIXELS), 50_000)
-    assert len(base64.b64decode(url.partition(",")[2])) <= 50_000
-    assert geometry.size == (300, 200)
+    noise.paste(CLEAN.crop((0, 0, 300, 80)))
+    source = jobs.PageRef(stored(saved(noise, "PNG")), 0, 144, PIXELS)
+    prepared = jobs.prepare(source, 50_000, False)
+    assert len(base64.b64decode(prepared.parts[0].url.partition(",")[2])) <= 50_000
+    assert prepared.geometry.size == (300, 200)
 
 
 def test_a_figure_is_cropped_from_the_upright_page(stored):

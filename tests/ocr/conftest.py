@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from galley.server.ocr import service
+from galley.server.ocr.reading import Reader
 from support import shapes
 from tests.ocr.script import KEY, LIMITS, Script
 
@@ -39,12 +40,16 @@ def frontend(tmp_path_factory):
 
 @pytest.fixture
 def script(frontend):
-    script, check = Script(frontend), service.checked
+    script, check, cover = Script(frontend), service.checked, Reader._cover
 
     async def checked(*arguments):
         return await check(*arguments) if script.is_checked else arguments[-1]
 
+    async def covered(*arguments):
+        return await cover(*arguments) if script.is_checked else arguments[1]
+
     with (
+        mock.patch.object(Reader, "_cover", covered),
         mock.patch.object(frontend.core, "_play", script.play),
         mock.patch.object(service, "checked", checked),
     ):

@@ -39,6 +39,9 @@ class Script:
         self.most_at_once = 0
         self._play = server.core._play
 
+    def tokens(self, text):
+        return len(self.server.tokenizer.encode(text, add_special_tokens=False))
+
     async def play(self, request):
         found = re.match(r"chatcmpl-[0-9a-f]{32}-(\d+)(-retry)?-", request.request_id)
         page = int(found[1]) if found else None

@@ -1,0 +1,49 @@
+"""A drawn picture as a data URI."""
+
+import base64
+import io
+import math
+from typing import Any
+
+from PIL import Image, ImageChops
+
+from galley.server.documents.drawing import MAX_DRAWN_PIXELS
+from galley.server.documents.geometry import Size
+
+
+def for_model(image: Image.Image, size: Size, max_bytes: int) -> str:
+    """An RGB picture at `size`, without loss if that fits `max_bytes`."""
+    red, green, blue = image.split()
+    if not any(ImageChops.difference(green, other).getbbox() for other in (red, blue)):
+        image = green  # Grey encodes in a third of the time.
+    image = image.resize(size, Image.Resampling.LANCZOS)
+    if (excess := image.width * image.height / MAX_DRAWN_PIXELS) > 1:
+        image = _shrink(image, math.sqrt(excess))
+    data = _encode(image, "PNG", compress_level=1)
+    if len(data) <= max_bytes:
+        return data_uri("image/png", data)
+    while len(data := jpeg(image, 95)) > max_bytes and max(image.size) > 1:
+        image = _shrink(image, 1.25)
+    return data_uri("image/jpeg", data)
+
+
+def jpeg(image: Image.Image, quality: int) -> bytes:
+    if max(image.size) > 65_000:  # JPEG's limit.
+        image = _shrink(image, max(image.size) / 65_000)
+    return _encode(image, "JPEG", quality=quality, subsampling=0)
+
+
+def data_uri(media_type: str, data: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def _shrink(image: Image.Image, factor: float) -> Image.Image:
+    size = (max(int(image.width / factor), 1), max(int(image.height / factor), 1))
+    return image.resize(size, Image.Resampling.LANCZOS)
+
+
+def _encode(image: Image.Image, image_format: str, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    image.info = {}  # The file's colour profile and transparency no longer describe these pixels.
+    image.save(buffer, image_format, **options)
+    return buffer.getvalue()
