@@ -50,13 +50,18 @@ class Survey:
 
     @property
     def turns(self) -> int:
-        return self.votes.index(self.letters) if self.letters >= 0.6 + 1.4 * self.votes[0] else 0
+        best = self.votes.index(self.letters)
+        # Legible text is seldom taken for text across it. The columns of a blurred table are.
+        across = max(self.votes[1 - best % 2 :: 2])
+        return best if self.letters >= max(0.6 + 1.4 * self.votes[0], 2.5 * across) else 0
 
     @property
     def is_unsure(self) -> bool:
         """Whether the page may not be upright after its turns."""
         rest = max(vote for turns, vote in enumerate(self.votes) if turns != self.turns)
-        return self.letters < 0.3 + 1.3 * rest if self.turns else rest > 0.4 + self.votes[0]
+        if self.turns:
+            return self.letters < 0.3 + 1.3 * rest
+        return rest > 0.4 + self.votes[0] or max(self.votes[1::2]) > 0.6 + 0.5 * self.votes[0]
 
 
 def survey(grey: Image.Image, ink: Ink | None = None, faint: bool = False) -> Survey:
