@@ -61,7 +61,7 @@ class Survey:
         rest = max(vote for turns, vote in enumerate(self.votes) if turns != self.turns)
         if self.turns:
             return self.letters < 0.3 + 1.3 * rest
-        return rest > 0.4 + self.votes[0] or max(self.votes[1::2]) > 0.6 + 0.5 * self.votes[0]
+        return rest > 0.5 + 0.75 * self.votes[0] or max(self.votes[1::2]) > 0.6 + 0.5 * self.votes[0]
 
 
 def survey(grey: Image.Image, ink: Ink | None = None, faint: bool = False) -> Survey:
@@ -79,7 +79,12 @@ def survey(grey: Image.Image, ink: Ink | None = None, faint: bool = False) -> Su
         return found
     if faint:
         return _look({ranked[0]: levels[ranked[0]]}, places, _WHOLE_PAGE, (0, 1, 2, 3))[0]
-    return _look({zoom: levels[zoom] for zoom in ranked[:3]}, places, _SECOND_LOOK, (1, 2))[0]
+    best = {zoom: levels[zoom] for zoom in ranked[:3]}
+    found = _look(best, places, _SECOND_LOOK, (1, 2))[0]
+    if found.letters >= 2 * sorted(found.votes)[-2]:
+        return found
+    # The network's own leaning could decide so close a vote. Over all four ways it cancels out.
+    return _look(best, places, _SECOND_LOOK, (0, 1, 2, 3))[0]
 
 
 def _places(ink: Ink) -> NDArray[np.float64]:
