@@ -59,11 +59,13 @@ def _load_model(stock: Any, runner: CPUModelRunner, *args: Any, **keywords: Any)
         patch(runner, "intermediate_tensors", buffers)
 
 
-def _tile_by_tile(stock: Any, encoder: Any, tiles: torch.Tensor, attention_mask: Any = None) -> Any:
+def _tile_by_tile(
+    stock: Any, encoder: Any, inputs_embeds: torch.Tensor, attention_mask: Any = None
+) -> Any:
     """A batch's activations take gigabytes, which the allocator maps anew for every operator."""
+    tiles = inputs_embeds.split(1)
     masks = [None] * len(tiles) if attention_mask is None else attention_mask.split(1)
-    pairs = zip(tiles.split(1), masks, strict=True)
-    return torch.cat([stock(encoder, tile, mask) for tile, mask in pairs])
+    return torch.cat([stock(encoder, *pair) for pair in zip(tiles, masks, strict=True)])
 
 
 def _convolve(stock: Any, *, x: torch.Tensor, **rest: Any) -> Any:
