@@ -61,7 +61,8 @@ class Survey:
         rest = max(vote for turns, vote in enumerate(self.votes) if turns != self.turns)
         if self.turns:
             return self.letters < 0.3 + 1.3 * rest
-        return rest > 0.5 + 0.75 * self.votes[0] or max(self.votes[1::2]) > 0.6 + 0.5 * self.votes[0]
+        upright, across = self.votes[0], max(self.votes[1::2])
+        return rest > 0.5 + 0.75 * upright or across > 0.6 + 0.5 * upright
 
 
 def survey(grey: Image.Image, ink: Ink | None = None, faint: bool = False) -> Survey:
