@@ -210,7 +210,8 @@ class Reader:
             formats.parse, self._recipe.format, output, geometry.size, reason == "stop", seen
         )
         tokens = (choice.get("logprobs") or {}).get("content") or ()
-        return PageResult(index, reason, geometry, blocks, output=output, tokens=tokens)
+        result = PageResult(index, reason, geometry, blocks, output=output, tokens=tokens)
+        return replace(result, findings=formats.doubts(self._recipe.format, output))
 
 
 def _of(page: jobs.Geometry, box: Box, quarter_turns: int = 0) -> jobs.Geometry:

@@ -4,9 +4,11 @@ import pkgutil
 import re
 from dataclasses import replace
 
+from galley.server.documents.findings import Finding
 from galley.server.documents.geometry import Size
 from galley.server.ocr.parsers.blocks import Block
 from galley.server.ocr.parsers.escaping import printable
+from galley.server.ocr.parsers.figures import olmocr_says_turned
 
 # Imported on demand, since docling-core takes seconds to import and only one format needs it.
 PARSERS = {
@@ -50,6 +52,13 @@ def parse(
 
 def parser_name(output_format: str) -> str:
     return f"{__package__}.{PARSERS[output_format]}"
+
+
+def doubts(output_format: str, output: str) -> list[Finding]:
+    """What the model itself says against its reading."""
+    if output_format == "olmocr" and olmocr_says_turned(output):
+        return [Finding("doubt", "orientation", "The model says that the page is not upright.")]
+    return []
 
 
 def without_loop(output: str) -> str:
