@@ -108,8 +108,8 @@ def _depths(canvas: Canvas, characters: Characters, spans: Ints) -> dict[int, in
                         touching[owner] |= (theirs if owner in ours else ours) - {owner}
         patch.fill(number + 1)
     depths: dict[int, int] = {}
-    for owner, others in touching.items():
-        taken = {depths.get(other) for other in others}
+    for owner in filter(touching.__contains__, dict.fromkeys(characters.owners.tolist())):
+        taken = {depths.get(other) for other in touching[owner]}
         depths[owner] = next(depth for depth in count() if depth not in taken)
     return depths
 
