@@ -45,8 +45,12 @@ def look(canvas: Canvas, characters: Characters, spans: Ints) -> Sight:
     for depth in range(min(max(depths.values(), default=-1) + 1, _MAX_DEPTH)):
         shown = {owner for owner in depths if depths[owner] == depth}
         tests.append((canvas.without(every - shown), np.isin(owners, [*shown])))
+    # PDFium stretches a substitute font after it has measured it, so a stem may miss its box.
+    boxes, sizes = characters.boxes.copy(), characters.sizes
+    is_stem = ~characters.embedded & (boxes[:, 2] - boxes[:, 0] < 0.3 * sizes)
+    boxes[is_stem] += sizes[is_stem, None] * [-0.1, 0, 0.1, 0]
     for picture, tested in tests:
-        seen[tested] = _inked(differs(picture, bare), characters.boxes[tested])
+        seen[tested] = _inked(differs(picture, bare), boxes[tested])
     legible = characters.painted & (characters.sizes >= _MIN_SIZE)
     heights = characters.boxes[:, 3] - characters.boxes[:, 1]
     widths = characters.boxes[:, 2] - characters.boxes[:, 0]
