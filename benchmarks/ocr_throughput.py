@@ -41,10 +41,10 @@ NGRAMS |= {"num_speculative_tokens_per_batch_size": [[1, 32, 7], [33, 1024, 3]]}
 DRAFTING = f"{STOCK} --speculative-config '{json.dumps(NGRAMS)}'"
 # Each server's command, and the GiB of its cache: they share the card.
 SERVERS = {
-    "galley": ("galley", 19),
-    "off": ("galley --drafts off", 19),
-    "stock": (STOCK, 24),
-    "ngrams": (f"{DRAFTING} --max-cudagraph-capture-size 1024", 24),
+    "galley": ("galley", 18),
+    "off": ("galley --drafts off", 18),
+    "stock": (STOCK, 25),
+    "ngrams": (f"{DRAFTING} --max-cudagraph-capture-size 1024", 25),
 }
 UNCHECKED = {"check_text": False}
 
@@ -84,7 +84,7 @@ def start(
 
 
 def require_idle_gpu() -> None:
-    for _ in range(100):
+    for _ in range(400):
         if pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByIndex(0)).gpu < 5:
             return
         time.sleep(0.1)
@@ -127,7 +127,8 @@ def compare(
             figures["pages a second"] = asyncio.run(load.stream(options.pages, options.at_once))
         written, accepted = (b - a for a, b in zip(before, drafted(load.server), strict=True))
         figures["tokens a step"] = written / (written - accepted)
-        print(name, figures, flush=True)
+        preempted = load.server.metric("vllm:num_preemptions_total")
+        print(name, figures, f"{preempted:.0f} preemptions so far", flush=True)
         return figures
 
     return alternating(loads, options.rounds, measure)

@@ -182,7 +182,8 @@ def _draw_pdf(
     text = page.get_textpage()
     quarter_turns = _turns_to_upright(page, text) if upright else 0
     bitmap = page.render(scale=dpi / 72, rotation=90 * quarter_turns, rev_byteorder=True)
-    image = bitmap.to_pil().convert("RGB")
+    if (image := bitmap.to_pil()).mode != "RGB":
+        image = image.convert("RGB")
     share, damaged = pictures.inspect(page, image, quarter_turns)
     # A scan may have a stamp, or hidden text. Writing that is drawn as shapes has no text at all.
     count = text.count_chars()

@@ -5,7 +5,7 @@ import io
 import math
 from typing import Any
 
-from PIL import Image, ImageChops
+from PIL import Image
 
 from galley.server.documents.drawing import MAX_DRAWN_PIXELS
 from galley.server.documents.geometry import Size
@@ -13,10 +13,11 @@ from galley.server.documents.geometry import Size
 
 def for_model(image: Image.Image, size: Size, max_bytes: int) -> str:
     """An RGB picture at `size`, without loss if that fits `max_bytes`."""
-    red, green, blue = image.split()
-    if not any(ImageChops.difference(green, other).getbbox() for other in (red, blue)):
-        image = green  # Grey encodes in a third of the time.
-    image = image.resize(size, Image.Resampling.LANCZOS)
+    colours: list[Any] = image.getcolors(256) or []
+    if colours and all(red == green == blue for _, (red, green, blue) in colours):
+        image = image.getchannel("G")  # Grey encodes in a third of the time.
+    if size != image.size:
+        image = image.resize(size, Image.Resampling.LANCZOS)
     if (excess := image.width * image.height / MAX_DRAWN_PIXELS) > 1:
         image = _shrink(image, math.sqrt(excess))
     data = _encode(image, "PNG", compress_level=1)

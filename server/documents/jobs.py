@@ -157,7 +157,7 @@ def _cuts(drawn: drawing.Drawing, scan: Scan | None) -> cutting.Cuts | None:
 
 
 def _is_plain(image: Image.Image) -> bool:
-    return all(low == high for low, high in (band.getextrema() for band in image.split()))
+    return image.getcolors(1) is not None
 
 
 def _url(

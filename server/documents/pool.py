@@ -19,6 +19,9 @@ from galley.server.documents.worker import LENGTH
 
 TIMEOUT = 60.0
 _COMMAND = (sys.executable, "-P", "-m", "galley.server.documents.worker")
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+# glibc would give each picture's memory back, and take a fault on every 4 KiB of the next.
+_ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
@@ -53,7 +56,7 @@ class _Worker:
         with theirs:
             self.process = subprocess.Popen(
                 [*_COMMAND, str(theirs.fileno()), str(os.getpid())],
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+                env=os.environ | _ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -142,7 +142,7 @@ class _Request:
             raise self._limits.exceeded("document_pages", what, param="pages")
         return indices
 
-    async def _each(self, items: Iterable[_Item], step: Callable[[_Item], Awaitable[None]]) -> None:
+    async def _each(self, items: list[_Item], step: Callable[[_Item], Awaitable[None]]) -> None:
         """Run `step` on each item, several at once. The first error cancels the rest."""
         waiting = iter(items)
 
@@ -154,7 +154,7 @@ class _Request:
 
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(self._service.max_pages):
+                for _ in range(min(len(items), self._service.max_pages)):
                     group.create_task(consume())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
