@@ -8,10 +8,11 @@ import pytest
 from PIL import Image
 
 from support import tiny
-from support.ocr import pages
+from support.ocr import office, pages
 from support.oddities import data_url
 from support.scripted import scripted
 from tests.documents import files
+from tests.documents.test_office import needs_libreoffice
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 ROUTES = [CHAT, RESPONSES, MESSAGES]
@@ -52,6 +53,13 @@ def test_a_text_model_gets_the_text(server, route):
     text = "[Page 1]\nInvoice 4711\n[Page 2]\nTotal 99"
     expected = f'<document name="a &quot;b&quot;.pdf">\n{text}\n</document>'
     assert expected in prompt_for(server, TWO_PAGES, route)
+
+
+@needs_libreoffice
+@pytest.mark.full
+def test_an_office_file_is_read_as_it_prints(server):
+    prompt = prompt_for(server, office.docx("Invoice 4711", "Total 99"))
+    assert "[Page 1]\nInvoice 4711\n[Page 2]\nTotal 99\n</document>" in prompt
 
 
 def test_a_file_in_a_tools_output(server):
