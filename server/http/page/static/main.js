@@ -53,8 +53,7 @@ $("model").append(...cards.map(({ id }) => h("option", { value: id }, id)));
 $("model").hidden = cards.length < 2;
 $("only-model").textContent = cards.length < 2 ? cards[0].id : "";
 $("model").onchange = () => choose(cards[$("model").selectedIndex]);
-$("model").selectedIndex = Math.max(
-  cards.findIndex((card) => card.capabilities.completion_chat),
-  0,
-);
+// An OCR model takes chat requests too, but cannot converse.
+const chats = ({ capabilities }) => capabilities.completion_chat && !capabilities.ocr;
+$("model").selectedIndex = Math.max(cards.findIndex(chats), 0);
 $("model").onchange();
