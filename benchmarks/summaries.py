@@ -23,7 +23,15 @@ def headlines(files: dict[str, list[Run]]) -> list[Row]:
         values = (row[name] for row in rows)
         return between.join(cell(each[0] if isinstance(each, list) else each) for each in values)
 
-    (ours, *others), ocr_on = part("ocr_throughput", "chat")
+    pages, ocr_on = part("ocr_throughput", "pages")
+    drafting, _ = part("ocr_throughput", "ngrams")
+    pdfs, scans, stock = ([pages[row]] for row in (0, 1, -1))
+
+    def ocr(what: str, ours: list[Row], name: str) -> tuple[str, str, str]:
+        peers = f"{column(stock, name)}; {column(drafting, name)} with its drafts, in another run"
+        title = f"[DeepSeek-OCR](docs/results.md#deepseek-ocr), {what}"
+        return title, f"{column(ours, name)} against {peers}", f"{ocr_on}; forced text"
+
     mtp, mtp_on = part("mtp", "same")
     mtp = [row for row in mtp if not row.get("temperature")]
     schema, schema_on = part("throughput", "schema")
@@ -31,11 +39,9 @@ def headlines(files: dict[str, list[Run]]) -> list[Row]:
     burst, burst_on = part("stress", "overflow")
     probes = [row for row in burst if "probe" in row["measure"]]
     lines = [
-        (
-            "[DeepSeek-OCR](docs/results.md#deepseek-ocr), pages a second",
-            f"{column([ours], 'pages a second')} against {column(others, 'pages a second')}",
-            ocr_on,
-        ),
+        ocr("born-digital PDFs, pages a second", pdfs, "pages a second"),
+        ocr("seconds for one such page alone", pdfs, "one page alone, s"),
+        ocr("scans, pages a second", scans, "pages a second"),
         (
             f"[MTP](docs/results.md#mtp), tokens a second at {column(mtp, 'streams')} streams",
             f"{column(mtp, 'ratio')} times",

@@ -101,8 +101,10 @@ def test_the_bystanders_runs_add_up_in_its_summary(clone, benchmark):
 def test_every_run_says_where_it_came_from():
     paths = list(results.FOLDER.glob("*.json"))
     assert paths
+    writers = (path.read_text() for path in ROOT.glob("benchmarks/**/*.py"))
+    scripts = "".join(text for text in writers if "results.parse(" in text)
     for path in paths:
-        assert list(ROOT.glob(f"benchmarks/{path.stem}*")), f"nothing writes {path.name}"
+        assert f'"{path.stem}"' in scripts, f"nothing writes {path.name}"
         for run in results.load(path):
             assert all(run[key] for key in ("machine", "versions", "date", "commit", "parts"))
 

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm.platforms import current_platform
 from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_info
 
@@ -49,7 +50,7 @@ def _need(launch: Launch, model_config: Any) -> Need:
         node = get_memory_node_info(get_allowed_cpu_list()[0].numa_node)
         gpus, memory = 0, node.available_memory
     else:
-        gpus = current_platform.device_count()
+        gpus = torch.accelerator.device_count()
         memory = min(map(current_platform.get_device_total_memory, range(gpus)))
         if not devices and (workers > parts or args.distributed_executor_backend == "ray"):
             devices = list(range(workers))  # vLLM places these itself.
