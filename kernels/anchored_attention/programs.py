@@ -38,15 +38,16 @@ def _attend(
         else:
             k = tl.load(K_ptr + at, mask=dims[None, :] < HEAD, other=0.0)
             v = tl.load(V_ptr + at, mask=dims[None, :] < HEAD, other=0.0)
-        scores = tl.dot(q, tl.trans(k)) * scale
+        scores = tl.dot(q, tl.trans(k))
         if PER_ROW:
             distance = q_pos[:, None] - tl.where(index < anchor, index, index + gap)[None, :]
             seen = (distance >= 0) & ((index < anchor)[None, :] | (distance < window))
             scores = tl.where(seen, scores, float("-inf"))
         elif RAGGED:
             scores = tl.where(index[None, :] < count, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_top[:, None])
+        # Scaled here, each score takes one fused multiply and add.
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_top[:, None])
         decay = tl.exp2(top - new_top)
         total = total * decay + tl.sum(weights, 1)
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None])
