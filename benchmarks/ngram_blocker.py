@@ -58,7 +58,8 @@ def on_v1(processor: Any, params: SamplingParams, generated: list[list[int]]) ->
 def on_v2(params: SamplingParams, generated: list[list[int]]) -> Any:
     rows = len(generated)
     states = RequestState(rows, 8192, 8192, 0, VOCAB, DEVICE)
-    instance = V2Blocker(SimpleNamespace(), LogitsProcRequestState.from_request_state(states))
+    config = SimpleNamespace(model_config=SimpleNamespace(head_dtype=torch.float32))
+    instance = V2Blocker(config, LogitsProcRequestState.from_request_state(states))
     for row, output in enumerate(generated):
         states.add_request(str(row), PROMPT, [0] * PROMPT + output, 0, 1)
         instance.add_request(states.req_id_to_index[str(row)], params)

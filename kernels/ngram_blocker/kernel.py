@@ -17,7 +17,8 @@ _OFFSETS = tl.constexpr(32)  # positions of the prefix compared at once
 _SCAN = tl.constexpr(1024)  # logits read at once to find one that is not banned
 _WHITELIST = tl.constexpr(MAX_WHITELIST)
 _RULE_WIDTH = tl.constexpr(RULE_WIDTH)
-_DTYPES = (torch.float32, *[torch.int32] * 4, torch.int64, torch.int32, torch.int32)
+_LOGITS = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = (*[torch.int32] * 4, torch.int64, torch.int32, torch.int32)
 _POINTERS = [f"{name}_ptr" for name in ("logits", *History._fields)]
 _SIZES = ["logits_stride", "vocab_size", "capacity"]
 
@@ -91,6 +92,7 @@ def _block_ngrams(  # type: ignore[no-untyped-def]
 
         if tl.max(banned.to(tl.int32), 0) != 0:
             values = tl.load(logits_ptr + candidates, mask=banned, other=-float("inf"))
+            values = values.to(tl.float32)
             top = tl.max(values, 0)
             token = tl.min(tl.where(banned & (values == top), candidates, vocab_size), 0)
             better = (top > best) | ((top == best) & (token < best_token))
@@ -105,22 +107,24 @@ def _block_ngrams(  # type: ignore[no-untyped-def]
         scanned = 0
         while (left == -float("inf")) & (scanned < vocab_size):
             ids = scanned + tl.arange(0, _SCAN)
-            left = tl.max(tl.load(logits_ptr + ids, mask=ids < vocab_size, other=-float("inf")), 0)
+            read = tl.load(logits_ptr + ids, mask=ids < vocab_size, other=-float("inf"))
+            left = tl.max(read.to(tl.float32), 0)
             scanned += _SCAN
         if left == -float("inf"):
             tl.store(logits_ptr + best_token, best)
 
 
-# No argument is specialised on, so one binary serves every call on a device. Launching it directly
+# No argument is specialised on, so one binary serves a device and a dtype. Launching it directly
 # skips Triton's dispatch, which takes longer than the kernel runs.
-_binaries: dict[int, Any] = {}
+_binaries: dict[tuple[int, torch.dtype], Any] = {}
 
 
 def block_ngrams(logits: torch.Tensor, history: History) -> None:
-    """Ban in place. `logits` is float32, [rows, vocabulary], with contiguous rows."""
+    """Ban in place. `logits` is [rows, vocabulary], with contiguous rows."""
     tensors = (logits, *history)
-    if (dtypes := tuple([tensor.dtype for tensor in tensors])) != _DTYPES:
-        raise TypeError(f"expected the dtypes {_DTYPES}, got {dtypes}")
+    dtypes = tuple([tensor.dtype for tensor in tensors])
+    if dtypes[0] not in _LOGITS or dtypes[1:] != _DTYPES:
+        raise TypeError(f"expected one of {_LOGITS} and then {_DTYPES}, got {dtypes}")
     rows, vocab_size = logits.shape
     row_stride, column_stride = logits.stride()
     if column_stride != 1 or history.slots.numel() != rows:
@@ -129,8 +133,8 @@ def block_ngrams(logits: torch.Tensor, history: History) -> None:
             f"{tuple(logits.shape)} with the strides {logits.stride()}"
         )
     arguments = (*tensors, row_stride, vocab_size, history.tokens.shape[1])
-    device = logits.get_device()
-    if (binary := _binaries.get(device)) is not None:
+    key = logits.get_device(), logits.dtype
+    if (binary := _binaries.get(key)) is not None:
         binary[rows, 1, 1](*arguments)
     else:
-        _binaries[device] = _block_ngrams[(rows,)](*arguments)  # None under the interpreter
+        _binaries[key] = _block_ngrams[(rows,)](*arguments)  # None under the interpreter

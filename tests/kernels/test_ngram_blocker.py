@@ -133,6 +133,22 @@ def test_a_row_is_never_left_with_nothing_to_sample(block):
 
 
 @both
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+)
+def test_a_models_own_logits_get_the_same_bans(block, dtype):
+    rng = random.Random(0)
+    history = batch([random_request(rng, [40, 257]) for _ in range(8)])
+    narrow = torch.randn(len(history.slots), VOCAB, device=DEVICE).to(dtype)
+    narrow[::2, 8:] = -torch.inf  # Some rows then have a banned token spared.
+    wide, before = narrow.float(), narrow.clone()
+    block(narrow, history)
+    reference.block_ngrams(wide, history)
+    assert torch.equal(narrow.float(), wide)
+    assert not torch.equal(narrow, before)
+
+
+@both
 def test_nothing_is_written_outside_the_logits(block):
     padded = torch.zeros(3, 20, device=DEVICE)
     output = [1, 9, 1, 10, 1, 25, 1]
@@ -143,8 +159,8 @@ def test_nothing_is_written_outside_the_logits(block):
 def test_wrong_operands_are_refused():
     history = batch([(Rule(2, 2), [0], [1, 1], [])])
     logits = torch.zeros(1, 8, device=DEVICE)
-    with pytest.raises(TypeError, match="float16"):
-        kernel.block_ngrams(logits.half(), history)
+    with pytest.raises(TypeError, match="float64"):
+        kernel.block_ngrams(logits.double(), history)
     with pytest.raises(ValueError, match="1 contiguous rows"):
         kernel.block_ngrams(logits.expand(2, 8), history)
     with pytest.raises(ValueError, match="at most 128"):

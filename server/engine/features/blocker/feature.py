@@ -67,10 +67,16 @@ class NgramBlocking(Feature):
             raise invalid(str(error), param=f"vllm_xargs.{error.key}") from None
 
     def install_worker(self, options: Options) -> None:
-        if "drafts" in enabled():
-            from . import v1
+        from . import v1, v2
 
+        v2.install()
+        if "drafts" in enabled():
             v1.install()
+
+    def expected_calls(self, worker: Any) -> list[Any]:
+        from . import v2
+
+        return [v2.ban_without_a_copy] if worker.vllm_config.use_v2_model_runner else []
 
     def report(self, worker: Any, options: Options) -> dict[str, Any]:
         from .processors import report

@@ -38,7 +38,9 @@ class V2Blocker(v2.LogitsProcessor):
 
     def __init__(self, vllm_config: Any, states: Any) -> None:
         self.states = states
-        self.implementation, self.block = _implementation(states.device)
+        self.implementation, self.block = _implementation(
+            states.device, vllm_config.model_config.head_dtype
+        )
         self.host_rules = np.zeros((states.max_num_reqs, RULE_WIDTH), np.int32)
         self.active = np.zeros(states.max_num_reqs, bool)
         self.rules = _upload(self.host_rules, states.device)
@@ -53,7 +55,7 @@ class V2Blocker(v2.LogitsProcessor):
             self.host_rules[req_idx] = packed
             self.active[req_idx] = rule.size > 0
             self.stale = True
-        return rule.size > 0
+        return False  # True would have the sampler copy every logit to float32. See v2.py.
 
     @override
     def apply_staged_writes(self) -> None:
@@ -63,19 +65,19 @@ class V2Blocker(v2.LogitsProcessor):
 
     @override
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
-        if np.count_nonzero(self.active[ctx.idx_mapping_np]):
-            states = self.states
-            history = History(
-                self.rules,
-                states.all_token_ids.gpu,
-                states.prompt_len.gpu,  # not prefill_len, which grows when a request is preempted
-                states.total_len.gpu,
-                ctx.expanded_idx_mapping,
-                ctx.expanded_local_pos,
-                ctx.input_ids,
-            )
-            self.block(logits, history)
+        if self.applies_to(ctx.idx_mapping_np):
+            self.ban(logits, ctx.expanded_idx_mapping, ctx.expanded_local_pos, ctx.input_ids)
         return logits
+
+    def applies_to(self, slots: npt.NDArray[np.intp]) -> bool:
+        return bool(np.count_nonzero(self.active[slots]))
+
+    def ban(self, logits: torch.Tensor, *rows: torch.Tensor) -> None:
+        """`rows` are each row's slot, its depth in a draft, and its input token."""
+        states = self.states
+        # Not prefill_len, which grows when a request is preempted.
+        written = states.all_token_ids.gpu, states.prompt_len.gpu, states.total_len.gpu
+        self.block(logits, History(self.rules, *written, *rows))
 
 
 class V1Blocker(v1.LogitsProcessor):
@@ -163,7 +165,9 @@ def report(worker: Any) -> dict[str, Any]:
     )
 
 
-def _implementation(device: torch.device) -> tuple[str, Callable[[torch.Tensor, History], None]]:
+def _implementation(
+    device: torch.device, dtype: torch.dtype = torch.float32
+) -> tuple[str, Callable[[torch.Tensor, History], None]]:
     if device.type == "cpu":
         return "torch", reference.block_ngrams
     from galley.kernels.ngram_blocker import kernel
@@ -172,7 +176,8 @@ def _implementation(device: torch.device) -> tuple[str, Callable[[torch.Tensor, 
     rules = torch.zeros(1, RULE_WIDTH, dtype=torch.int32, device=device)
     zero = rules[0, :1]
     idle = History(rules, rules, zero, zero, zero.long(), zero, zero)
-    kernel.block_ngrams(torch.zeros(1, 1, dtype=torch.float32, device=device), idle)
+    for each in {torch.float32, dtype}:
+        kernel.block_ngrams(torch.zeros(1, 1, dtype=each, device=device), idle)
     return "triton", kernel.block_ngrams
 
 

@@ -2,6 +2,7 @@
 
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,10 +12,12 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.sample import logits_processor as v1
 from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu.sample import logits_processor as v2
+from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 from galley.server.engine.features import blocker
 from galley.server.engine.features.blocker.feature import NgramBlocking
+from galley.server.engine.features.blocker.v2 import ban_without_a_copy
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 VOCAB = 50
@@ -50,17 +53,24 @@ class V2Runner:
     """The steps that vLLM's V2 runner takes around a logits processor."""
 
     def __init__(self):
-        self.config = SimpleNamespace(use_v2_model_runner=True)
+        model = SimpleNamespace(head_dtype=torch.float16)
+        self.config = SimpleNamespace(use_v2_model_runner=True, model_config=model)
         self.states = RequestState(SLOTS, 64, 64, 3, VOCAB, DEVICE)
         (self.processor,) = v2.build_custom_logits_processors(
             self.config, self.states, False, [blocker.PROCESSOR]
         )
+        self.sampler = mock.Mock(logits_processors=[self.processor])
+        self.sampler.needs_logits_processing = np.zeros(SLOTS, bool)
+        self.sampler.get_logprobs_dims.return_value = None
+        self.sampler.sampling_states.apply_top_k_top_p = lambda logits, *_: logits
 
     def add(self, name, prompt, output, sampling_params):
         states, tokens = self.states, prompt + output
         states.add_request(name, len(prompt), tokens, 0, 16)
         slot = states.req_id_to_index[name]
-        active = self.processor.add_request(slot, sampling_params)
+        self.sampler.needs_logits_processing[slot] = self.processor.add_request(
+            slot, sampling_params
+        )
         if DEVICE.type == "cuda":
             states.apply_staged_writes()
         else:  # vLLM flushes with a Triton kernel.
@@ -68,7 +78,6 @@ class V2Runner:
             states.all_token_ids.gpu[slot, : len(tokens)] = torch.tensor(tokens)
             states.total_len.gpu[slot] = len(tokens)
         self.processor.apply_staged_writes()
-        return active
 
     def step(self, **drafts):
         requests = [self.states.req_id_to_index[name] for name in drafts]
@@ -78,16 +87,11 @@ class V2Runner:
             for depth, token in enumerate([0, *tokens])
         ]
         slots, depths, inputs = torch.tensor(rows, device=DEVICE).T.contiguous()
-        context = v2.LogitsContext(
-            expanded_idx_mapping=slots,
-            idx_mapping=torch.tensor(requests, device=DEVICE),
-            idx_mapping_np=np.array(requests),
-            expanded_local_pos=depths.int(),
-            input_ids=inputs.int(),
-            pos=depths,
-            seq_lens_upper_bound_np=np.full(len(requests), 64),
-        )
-        return banned(self.processor.apply(torch.zeros(len(rows), VOCAB, device=DEVICE), context))
+        self.logits = torch.zeros(len(rows), VOCAB, dtype=torch.float16, device=DEVICE)
+        batch = slots, torch.tensor(requests, device=DEVICE), np.array(requests)
+        batch += depths, inputs.int(), depths.int(), np.full(len(requests), 64)
+        stock = Sampler.apply_sampling_params
+        return banned(ban_without_a_copy(stock, self.sampler, self.logits, *batch))
 
 
 def test_v1_agrees_with_vllms_blocker_while_the_batch_churns():
@@ -136,10 +140,20 @@ def test_v1_agrees_with_vllms_blocker_while_the_batch_churns():
 
 def test_v2_follows_slots_and_drafts():
     runner = V2Runner()
-    assert runner.add("a", [1, 2, 9], [1, 2, 3], params(3, 20))
-    assert not runner.add("b", [5], [5, 5, 5], params())
+    runner.add("a", [1, 2, 9], [1, 2, 3], params(3, 20))
+    runner.add("b", [5], [5, 5, 5], params())
     assert runner.step(b=[5], a=[1, 2, 3]) == [[], [], [], [], [3], [1]]
     assert runner.step(b=[]) == [[]]
+
+
+@pytest.mark.parametrize("other", [None, "logprobs", "a penalty"])
+def test_v2_changes_the_models_logits_only_if_nothing_else_reads_them(other):
+    runner = V2Runner()
+    runner.add("a", [7, 8], [7, 4, 7], params(2, 20))
+    runner.sampler.needs_logits_processing |= other == "a penalty"
+    runner.sampler.get_logprobs_dims.return_value = (0, 0) if other == "logprobs" else None
+    assert runner.step(a=[]) == [[4]]
+    assert banned(runner.logits) == [[] if other else [4]]
 
 
 def test_v2_counts_what_a_request_wrote_before_it_was_preempted():
