@@ -12,6 +12,7 @@ from pathlib import Path
 import aiohttp
 import pypdfium2
 
+from galley.server.documents import jobs
 from support import serving
 from support.ocr import chat, pages, transcripts
 
@@ -35,6 +36,11 @@ class Request:
     body: bytes
     script: int
     tokens: int
+
+
+def is_whole(path: Path) -> bool:
+    """Galley reads a very long page in parts, and there is no text to force for those."""
+    return len(jobs.prepare(jobs.PageRef(path, 0, DPI, 10**8), layer=False).parts) == 1
 
 
 def read(path: Path) -> Sample:

@@ -24,7 +24,7 @@ from typing import NamedTuple
 from vllm.third_party import pynvml
 
 from benchmarks import ocr_floors
-from benchmarks.ocr_load import Load, Request, Sample, as_document, as_picture, read
+from benchmarks.ocr_load import Load, Request, Sample, as_document, as_picture, is_whole, read
 from benchmarks.timing import alternating, exclusive, spread
 from support import results, serving
 from support.ocr import checkpoint, forced, transcripts
@@ -98,7 +98,8 @@ def prepare(
     model = checkpoint.write("deepseek-ocr", scratch / "deepseek-ocr")
     tokenizer = transcripts.ocr_tokenizer(options.tokenizer)
     tokenizer.save(str(model / "tokenizer.json"))
-    samples = [read(path) for path in sorted(options.folder.glob("*.pdf"))]
+    samples = [read(path) for path in sorted(options.folder.glob("*.pdf")) if is_whole(path)]
+    print(f"{len(samples)} pages", flush=True)
     scripts = [tokenizer.encode(each.text, add_special_tokens=False).ids for each in samples]
     requests = {name: [] for name in options.arms}
     for name, own in requests.items():
