@@ -25,6 +25,10 @@ from typing import Any, NamedTuple
 import httpx
 
 from galley.server.core.errors import ApiError, invalid
+from galley.server.core.images import from_pixels
+from galley.server.core.limits import Limits
+from galley.server.core.types import Pixels
+from galley.server.documents import encoding
 from galley.server.ocr.schema import OcrPage
 from support import results
 from support.ocr import replay, scoring
@@ -47,10 +51,13 @@ class Replies:
         self._kept = {(each["picture_sha256"], each.get("sampling", "{}")): each for each in kept}
         self.crops = self.unanswered = 0
 
-    async def chat(self, body: dict[str, Any], name: str) -> Any:
-        url = body["messages"][0]["content"][0]["image_url"]["url"]
+    async def read(self, body: dict[str, Any], name: str, picture: Pixels) -> Any:
+        image = from_pixels(picture)
+        url = encoding.for_chat(image, image.size, Limits().image_bytes)
         sent = {key: value for key, value in body.items() if key not in _NOT_SENT}
-        sampling = json.dumps({key: sent[key] for key in sorted(sent) if key != "messages"})
+        sampling = json.dumps(dict(sorted(sent.items())))
+        content = [{"type": "image_url", "image_url": {"url": url}}]
+        sent["messages"] = [{"role": "user", "content": content}]
         key = (hashlib.sha256(url.encode()).hexdigest(), sampling)
         self.crops += "region" in name
         if key not in self._kept:
@@ -113,7 +120,7 @@ def score(path: Path, page: OcrPage) -> Score:
 async def read(
     replies: Replies, recipe: str, paths: list[Path], **options: Any
 ) -> dict[Path, OcrPage]:
-    ocr, pages = replay.service(recipe, replies.chat), {}
+    ocr, pages = replay.service(recipe, replies.read), {}
     replies.crops = replies.unanswered = 0
 
     async def one(path: Path) -> None:

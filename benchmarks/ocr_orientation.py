@@ -24,7 +24,7 @@ from galley.server.documents import drawing, jobs
 from galley.server.documents.pixels.page import turned
 from support import results
 
-PIXELS, BYTES = 100_000_000, 20_000_000
+PIXELS = 100_000_000
 
 
 def scanned(path: Path) -> Image.Image:
@@ -48,7 +48,7 @@ def row(name: str, pages: Iterable[tuple[Path, Image.Image]]) -> results.Row:
                 turned(image, -turns).save(buffer := io.BytesIO(), "JPEG", quality=70)
                 source.path.write_bytes(buffer.getvalue())
                 start = time.process_time()
-                prepared = jobs.prepare(source, BYTES, False)
+                prepared = jobs.prepare(source, False)
                 seconds.append(time.process_time() - start)
                 given = prepared.geometry.quarter_turns
                 kinds = [found.kind for found in prepared.findings if found.status == "doubt"]

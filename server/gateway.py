@@ -15,7 +15,7 @@ from galley.server.core import admission
 from galley.server.core.errors import IMAGE_CACHE_MISS, ApiError, invalid
 from galley.server.core.peers import Peers
 from galley.server.core.request import ApiRequest
-from galley.server.core.types import Events, Json
+from galley.server.core.types import Events, Json, Pixels
 from galley.server.documents.attachments import Attachments
 from galley.server.documents.file_parts import FilePart
 from galley.server.documents.office import Office
@@ -85,7 +85,7 @@ class Gateway:
                 await asyncio.sleep(0)
             api.read(part, self.limits, facts)
             small = small and _is_plain_text(api, part)
-            images = await self._read_prompt(api, part, files)
+            images = await self._read_prompt(api, part, files) + (part.picture is not None)
             if api.uses_recipe:
                 asked = _length(part.body)
                 self._apply_recipe(api, part, images)
@@ -95,15 +95,21 @@ class Gateway:
         self.ignored.report(request)
         return await api.endpoint(self.backend).run(request)
 
-    async def chat(self, body: Json, request_id: str, reference: str | None = None) -> Json:
-        """One unstreamed chat completion, for a route of our own."""
-        request = functools.partial(ApiRequest, request_id, reference=reference)
+    async def read(
+        self, body: Json, request_id: str, picture: Pixels, reference: str | None = None
+    ) -> Json:
+        """An OCR model's reply to a picture that Galley drew. `body` has no messages."""
+        turn = {"messages": [{"role": "user", "content": ""}]}
+        return await self.chat(body | turn, request_id, picture=picture, reference=reference)
+
+    async def chat(self, body: Json, request_id: str, **fields: Any) -> Json:
+        """One unstreamed chat completion, for a route of our own. `fields` are `ApiRequest`'s."""
         try:
-            reply = await self.handle(CHAT, request(copy.deepcopy(body)))
+            reply = await self.handle(CHAT, ApiRequest(request_id, copy.deepcopy(body), **fields))
         except ApiError as error:
             if error.code != IMAGE_CACHE_MISS:
                 raise
-            reply = await self.handle(CHAT, request(body))
+            reply = await self.handle(CHAT, ApiRequest(request_id, body, **fields))
         if isinstance(reply, dict):
             return reply
         # A reply with many logprobs comes in pieces.

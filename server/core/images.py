@@ -7,6 +7,8 @@ from pathlib import Path
 
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from galley.server.core.types import Pixels
+
 # An allowlist, because some of Pillow's other readers start outside programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "GIF", "BMP")
 
@@ -25,6 +27,11 @@ class TooManyPixelsError(ImageError):
 def decode(data: bytes, max_pixels: int) -> Image.Image:
     """The first frame of an image file, as `to_rgb` gives it."""
     return to_rgb(open_image(data), max_pixels)
+
+
+def from_pixels(pixels: Pixels) -> Image.Image:
+    is_grey = pixels.shape[2] == 1
+    return Image.fromarray(pixels[..., 0]).convert("RGB") if is_grey else Image.fromarray(pixels)
 
 
 def open_image(data: bytes) -> Image.Image:

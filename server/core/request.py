@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from galley.server.core.stream import ReplyStream
-from galley.server.core.types import Json
+from galley.server.core.types import Json, Pixels
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -33,6 +33,8 @@ class ApiRequest:
     recipe_values: Json = field(default_factory=dict)
     # The recipe's settings for the repetition detector.
     repetition: Json | None = None
+    # A page that Galley drew, in place of the messages. As a file it would cost twice the drawing.
+    picture: "Pixels | None" = field(default=None, repr=False)
     # Text that the reply is expected to resemble. It is drafted from, and the model never sees it.
     reference: str | None = field(default=None, repr=False)
     # Whether that is the client's `prediction`, whose tokens the usage counts.

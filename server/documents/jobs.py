@@ -9,6 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from galley.server.core.errors import ApiError, invalid
+from galley.server.core.types import Pixels
 from galley.server.documents import drawing, encoding
 from galley.server.documents.findings import Finding
 from galley.server.documents.geometry import Box, Size
@@ -49,7 +50,7 @@ class Geometry:
 
 class Part(NamedTuple):
     box: Box
-    url: str
+    pixels: Pixels
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +64,7 @@ class Prepared:
     findings: list[Finding] = field(default_factory=list)
 
 
-def prepare(page: PageRef, max_bytes: int, layer: bool) -> Prepared:
+def prepare(page: PageRef, layer: bool) -> Prepared:
     drawn, scan = _upright(page, layer)
     geometry = Geometry(drawn.image.size, drawn.dpi, drawn.quarter_turns)
     blank = scan.blank if scan else _is_plain(drawn.image)
@@ -80,38 +81,40 @@ def prepare(page: PageRef, max_bytes: int, layer: bool) -> Prepared:
     if cuts := _cuts(drawn, scan):
         crops = ((box, drawn.image.crop(box)) for box in cuts.parts)
         parts = [
-            Part(box, _url(page, crop, max_bytes))
+            Part(box, _pixels(page, crop))
             for box, crop in crops
             if not (examine(crop).blank if scan else _is_plain(crop))
         ]
         findings += cuts.findings()
     else:
-        parts = [Part(Box(0, 0, *geometry.size), _url(page, drawn.image, max_bytes, drawn))]
+        parts = [Part(Box(0, 0, *geometry.size), _pixels(page, drawn.image))]
     return Prepared(geometry, parts, drawn.layer, scan, findings)
 
 
-def region(page: PageRef, box: Box, max_bytes: int) -> str | None:
-    """A part of the page as a data URI, or None if it is blank."""
+def region(page: PageRef, box: Box) -> "Pixels | None":
+    """A part of the page, or None if it is blank."""
     part = _upright(page)[0].image.crop(box)
-    return None if _is_plain(part) else _url(page, part, max_bytes)
+    return None if _is_plain(part) else _pixels(page, part)
 
 
 def unread(
-    page: PageRef, scan: Scan, covered: Sequence[Box], tables: Sequence[Box], max_bytes: int
+    page: PageRef, scan: Scan, covered: Sequence[Box], tables: Sequence[Box]
 ) -> list[tuple[gaps.Gap, Part | None]]:
     """Each island of ink outside `covered`, with a picture if it is to be read."""
     if not (islands := gaps.islands(scan, covered, tables)):
         return []
     found = gaps.sort_out(turned(page.draw().image, scan.turns), scan, covered, islands)
-    return [
-        (gap, sheet and Part(sheet[0], _url(page, sheet[1], max_bytes))) for gap, sheet in found
-    ]
+    return [(gap, sheet and Part(sheet[0], _pixels(page, sheet[1]))) for gap, sheet in found]
 
 
 def render(page: PageRef, max_bytes: int) -> str:
     """The page as a data URI, for a chat."""
     drawn = page.draw()
-    return _url(page, drawn.image, max_bytes, drawn)
+    size = _size(page, drawn.image)
+    unchanged = size == drawn.image.size and math.prod(size) <= drawing.MAX_DRAWN_PIXELS
+    if drawn.media_type and unchanged and page.path.stat().st_size <= max_bytes:
+        return encoding.data_uri(drawn.media_type, page.path.read_bytes())
+    return encoding.for_chat(drawn.image, size, max_bytes)
 
 
 def crop(page: PageRef, boxes: list[Box]) -> list[str | None]:
@@ -160,11 +163,9 @@ def _is_plain(image: Image.Image) -> bool:
     return image.getcolors(1) is not None
 
 
-def _url(
-    page: PageRef, image: Image.Image, max_bytes: int, whole: drawing.Drawing | None = None
-) -> str:
-    size = page.sizing.of(image.size) if page.sizing else image.size
-    unchanged = size == image.size and math.prod(size) <= drawing.MAX_DRAWN_PIXELS
-    if whole and whole.media_type and unchanged and page.path.stat().st_size <= max_bytes:
-        return encoding.data_uri(whole.media_type, page.path.read_bytes())
-    return encoding.for_model(image, size, max_bytes)
+def _size(page: PageRef, image: Image.Image) -> Size:
+    return page.sizing.of(image.size) if page.sizing else image.size
+
+
+def _pixels(page: PageRef, image: Image.Image) -> Pixels:
+    return encoding.pixels(image, _size(page, image))

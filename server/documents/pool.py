@@ -5,12 +5,15 @@ leaks a worker whose call is cancelled while it starts. Both import from the cur
 """
 
 import asyncio
+import itertools
+import mmap
 import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar, TypeVarTuple, cast
 
@@ -53,20 +56,27 @@ class _Worker:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
+        self._spill = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         with theirs:
+            shared = [theirs.fileno(), self._spill.fileno()]
             self.process = subprocess.Popen(
-                [*_COMMAND, str(theirs.fileno()), str(os.getpid())],
+                [*_COMMAND, *map(str, shared), str(os.getpid())],
                 env=os.environ | _ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=shared,
                 start_new_session=True,
             )
 
     async def call(self, call: bytes) -> Any:
         await asyncio.get_running_loop().sock_sendall(self._socket, LENGTH.pack(len(call)) + call)
         (length,) = LENGTH.unpack(await self._receive(LENGTH.size))
-        return pickle.loads(await self._receive(length))
+        sizes, reply = pickle.loads(await self._receive(length))
+        # Mapped memory is not cleared under the GIL, and goes back to the system with its array.
+        arrays = [mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) for size in sizes]
+        for array, start in zip(arrays, itertools.accumulate([0, *sizes]), strict=False):
+            os.preadv(self._spill.fileno(), [array], start)
+        return pickle.loads(reply, buffers=arrays)
 
     async def _receive(self, length: int) -> bytearray:
         data = bytearray(length)
@@ -80,6 +90,7 @@ class _Worker:
     def kill(self) -> int:
         self.process.kill()
         self._socket.close()
+        self._spill.close()
         return self.process.wait()
 
 

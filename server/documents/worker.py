@@ -19,10 +19,13 @@ from galley.server.core.errors import ApiError
 
 LENGTH = struct.Struct("<Q")
 MAX_MEMORY = 3 << 30
+# A socket passes a few of these in a turn of the frontend's loop, while the worker waits.
+_LARGE = 64 << 10
 _PR_SET_PDEATHSIG = 1
 
 
-def main(descriptor: int, parent: int) -> None:
+def main(descriptor: int, spill: int, parent: int) -> None:
+    """A reply's large arrays go into the file `spill`, one after another."""
     _set_limits(parent)
     warnings.simplefilter("ignore")  # Pillow warns about users' files.
     with (
@@ -31,7 +34,7 @@ def main(descriptor: int, parent: int) -> None:
         channel.makefile("rb") as incoming,
     ):
         while len(header := incoming.read(LENGTH.size)) == LENGTH.size:
-            reply = pickle.dumps(_run(incoming.read(LENGTH.unpack(header)[0])))
+            reply = _packed(_run(incoming.read(LENGTH.unpack(header)[0])), spill)
             channel.sendall(LENGTH.pack(len(reply)))
             channel.sendall(reply)
 
@@ -40,6 +43,21 @@ def load(modules: tuple[str, ...]) -> None:
     """A call that only imports."""
     for name in modules:
         pkgutil.resolve_name(name)
+
+
+def _packed(outcome: tuple[str, Any], spill: int) -> bytes:
+    sizes: list[int] = []
+
+    def stays(buffer: pickle.PickleBuffer) -> bool:
+        data = buffer.raw()
+        with contextlib.suppress(OSError):  # With a full disk, the socket takes it.
+            if len(data) >= _LARGE and os.pwrite(spill, data, sum(sizes)) == len(data):
+                sizes.append(len(data))
+                return False
+        return True
+
+    rest = pickle.dumps(outcome, protocol=5, buffer_callback=stays)
+    return pickle.dumps((sizes, rest))
 
 
 def _run(call: bytes) -> tuple[str, Any]:
@@ -72,4 +90,4 @@ def _set_limits(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    main(*map(int, sys.argv[1:]))

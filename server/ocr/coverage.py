@@ -23,9 +23,7 @@ _NOT_LETTERS = re.compile(r"<[^<>]*>|\\[a-z]+|[\W_]")
 Gaps = list[tuple[Gap, jobs.Part | None]]
 
 
-def inspect(
-    page: jobs.PageRef, scan: Scan, blocks: list[Block], max_bytes: int
-) -> tuple[list[Finding], Gaps]:
+def inspect(page: jobs.PageRef, scan: Scan, blocks: list[Block]) -> tuple[list[Finding], Gaps]:
     """A job for a worker."""
     kept = [block for block in blocks if not _is_empty_table(block)]
     gaps: Gaps = []
@@ -35,7 +33,7 @@ def inspect(
         findings.append(Finding("checked", "ink", "The blocks were held against the page's ink."))
         tables = [block.box for block in blocks if block.box and _is_empty_table(block)]
         covered = [block.box for block in kept if block.box]
-        gaps = jobs.unread(page, scan, covered, tables, max_bytes)
+        gaps = jobs.unread(page, scan, covered, tables)
     letters = sum(len(_letters(block)) for block in kept)
     if letters < scan.survey.letters >= _SOME_LINES and not any(gap.is_text for gap, _ in gaps):
         message = "The page has writing, but the model gave hardly any text."

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 from galley.server.core.errors import ApiError, invalid
+from galley.server.core.types import Pixels
 from galley.server.documents import jobs
 from galley.server.documents.geometry import Box
 from galley.server.documents.layer import Layer
@@ -45,16 +46,16 @@ class Reader:
 
     async def prepare(self, page: jobs.PageRef, layer: bool) -> jobs.Prepared:
         layer = layer or self._gateway.backend.takes_references
-        return await self.work(jobs.prepare, page, self._gateway.limits.image_bytes, layer)
+        return await self.work(jobs.prepare, page, layer)
 
     async def page(self, index: int, page: jobs.PageRef, prepared: jobs.Prepared) -> PageResult:
         geometry = prepared.geometry
         whole = Box(0, 0, *geometry.size)
         result = PageResult(index, "stop", geometry, findings=list(prepared.findings))
-        for number, (box, url) in enumerate(prepared.parts):
+        for number, (box, pixels) in enumerate(prepared.parts):
             name = f"{self._name}-{index}" + f"-part-{number}" * (box != whole)
             reference = await self._reference(prepared.layer, box)
-            part = await self._recognise(index, _of(geometry, box), url, name, reference)
+            part = await self._recognise(index, _of(geometry, box), pixels, name, reference)
             result.blocks.extend(coverage.placed(part.blocks, box, whole))
             result.findings.extend(replace(found, box=box) for found in part.findings)
             if result.finish_reason == "stop":
@@ -67,10 +68,10 @@ class Reader:
         self, index: int, page: jobs.PageRef, geometry: jobs.Geometry, box: Box, layer: Layer
     ) -> PageResult:
         """Read `box` as a picture of its own. The blocks' boxes are on the whole page."""
-        url = await self.work(jobs.region, page, box, self._gateway.limits.image_bytes)
-        if url is None:
+        pixels = await self.work(jobs.region, page, box)
+        if pixels is None:
             return PageResult(index, "stop", geometry)
-        return await self._region(index, geometry, box, url, 0, layer)
+        return await self._region(index, geometry, box, pixels, 0, layer)
 
     async def score(self, page: schema.OcrPage) -> None:
         """Fill in the confidence scores, if the request asked for them."""
@@ -115,8 +116,8 @@ class Reader:
         self, result: PageResult, page: jobs.PageRef, geometry: jobs.Geometry, scan: Scan
     ) -> PageResult:
         """Read again where a scan has ink that no block covers."""
-        blocks, em, limit = result.blocks, gaps.em_of(scan), self._gateway.limits.image_bytes
-        findings, unread = await self.work(coverage.inspect, page, scan, blocks, limit)
+        blocks, em = result.blocks, gaps.em_of(scan)
+        findings, unread = await self.work(coverage.inspect, page, scan, blocks)
         for gap, part in unread:
             read: list[Block] = []
             try:
@@ -136,20 +137,23 @@ class Reader:
         index: int,
         geometry: jobs.Geometry,
         box: Box,
-        url: str,
+        pixels: Pixels,
         quarter_turns: int,
         layer: Layer | None = None,
     ) -> PageResult:
         name = f"{self._name}-{index}-region-{box.left}-{box.top}"
         part, reference = _of(geometry, box, quarter_turns), await self._reference(layer, box)
-        result = await self._attempt(index, part, url, reference, name, {})
+        result = await self._attempt(index, part, pixels, reference, name, {})
         blocks = coverage.placed(result.blocks, box, Box(0, 0, *geometry.size), quarter_turns)
         return self._kept(replace(result, geometry=geometry, blocks=blocks))
 
     async def _recognise(
-        self, index: int, geometry: jobs.Geometry, url: str, name: str, reference: str | None
+        self, index: int, geometry: jobs.Geometry, pixels: Pixels, name: str, reference: str | None
     ) -> PageResult:
-        attempt, retry = partial(self._attempt, index, geometry, url, reference), self._recipe.retry
+        attempt, retry = (
+            partial(self._attempt, index, geometry, pixels, reference),
+            self._recipe.retry,
+        )
         first = await attempt(name, {})
         # A loop that counts or drifts escapes the detector and runs out of tokens instead.
         if first.finish_reason == "stop" or not retry:
@@ -183,19 +187,17 @@ class Reader:
         self,
         index: int,
         geometry: jobs.Geometry,
-        url: str,
+        pixels: Pixels,
         reference: str | None,
         name: str,
         overrides: dict[str, Any],
     ) -> PageResult:
-        content = [{"type": "image_url", "image_url": {"url": url}}]
         body = {**overrides, "model": self._model}
-        body["messages"] = [{"role": "user", "content": content}]
         if self._options.confidence_scores_granularity:
             body["logprobs"] = True
         if mode := self._options.image_mode:
             body["mm_processor_kwargs"] = {"image_mode": mode} | body.get("mm_processor_kwargs", {})
-        choice = (await self._gateway.chat(body, name, reference))["choices"][0]
+        choice = (await self._gateway.read(body, name, pixels, reference))["choices"][0]
         reason: schema.FinishReason = "stop"
         if choice.get("stop_reason") == "repetition_detected":
             reason = "repetition"

@@ -22,7 +22,7 @@ from galley.server.ocr.reading import Reader
 from galley.server.ocr.reply import Assembler, PageResult, truncation_comment, without_empty_tables
 
 # Pages being drawn or read at once, per engine, over all requests. This bounds memory.
-PAGES_IN_FLIGHT_GPU = 192
+PAGES_IN_FLIGHT_GPU = 256
 PAGES_IN_FLIGHT_CPU = 4
 PAGES_BETWEEN_TRIMS = 32
 

@@ -1,11 +1,9 @@
 """Does at the start what the first document would otherwise wait for."""
 
 import asyncio
-import base64
-import io
 import logging
 
-from PIL import Image
+import numpy as np
 
 from galley.server.core.errors import ApiError
 from galley.server.documents import worker
@@ -17,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 # The modules whose functions the workers run, besides the parser.
 JOBS = ("galley.server.documents.jobs", "galley.server.ocr.checks.page", formats.__name__)
-_A4 = (1190, 1684)
+_A4 = (1684, 1190)
 # Enough for the recipe's blocker to have an n-gram to look for.
 _TOKENS = 48
 
@@ -40,8 +38,5 @@ async def warm_up(gateway: Gateway, *, engine: bool) -> None:
 
 
 async def _read_a_page(gateway: Gateway) -> None:
-    Image.new("RGB", _A4, "white").save(png := io.BytesIO(), "PNG", compress_level=1)
-    url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-    content = [{"type": "image_url", "image_url": {"url": url}}]
-    body = {"messages": [{"role": "user", "content": content}], "max_tokens": _TOKENS}
-    await gateway.chat(body | {"model": gateway.model_names[0], "ignore_eos": True}, "warm-up")
+    body = {"model": gateway.model_names[0], "max_tokens": _TOKENS, "ignore_eos": True}
+    await gateway.read(body, "warm-up", np.full((*_A4, 1), 255, np.uint8))

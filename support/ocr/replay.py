@@ -17,8 +17,8 @@ class _InProcess:
         return function(*arguments)
 
 
-def service(recipe, chat):
-    """`recipe` is a built-in one's name, and `chat` stands for `Gateway.chat`."""
+def service(recipe, read):
+    """`recipe` is a built-in one's name, and `read` stands for `Gateway.read`."""
     backend = SimpleNamespace(
         launch=SimpleNamespace(args=SimpleNamespace(data_parallel_size=1)),
         facts=SimpleNamespace(max_images=1),
@@ -32,7 +32,8 @@ def service(recipe, chat):
         model_names=[recipe],
         workers=_InProcess(),
         office=Office(_InProcess()),
-        chat=lambda body, name, _reference=None: chat(body, name),
+        chat=None,
+        read=lambda body, name, picture, _reference: read(body, name, picture),
     )
     return OcrService(gateway)
 

@@ -11,6 +11,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from galley.server.core.errors import ApiError
+from galley.server.core.images import from_pixels
 from galley.server.documents import drawing, jobs
 from galley.server.documents.geometry import Box
 from support.ocr import pages
@@ -20,7 +21,7 @@ from tests.documents.files import card, distance, ink
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, on damaged files.
 
-PIXELS, BYTES = 80_000_000, 32 << 20
+PIXELS = 80_000_000
 CLEAN = picture(card())
 VARIANTS = files.image_variants(CLEAN)
 
@@ -39,18 +40,18 @@ def stored(tmp_path):
 def shown(stored):
     """The pixels of each page as they reach the engine; None for a page that is not sent."""
 
-    def show(data, max_pixels=PIXELS, max_bytes=BYTES):
+    def show(data, max_pixels=PIXELS):
         path = stored(data)
         frames = drawing.list_pages(path, max_pixels)
         sources = [jobs.PageRef(path, frame, 144, max_pixels) for frame in frames]
-        return [sent(source, max_bytes) for source in sources]
+        return [sent(source) for source in sources]
 
     return show
 
 
-def sent(source, max_bytes):
-    parts = jobs.prepare(source, max_bytes, False).parts
-    return opened(parts[0].url) if parts else None
+def sent(source):
+    parts = jobs.prepare(source, False).parts
+    return from_pixels(parts[0].pixels) if parts else None
 
 
 def opened(url):
@@ -138,17 +139,16 @@ def test_a_blank_page_is_not_sent(shown):
 
 def test_a_poster_is_drawn_at_a_lower_resolution(stored):
     source = jobs.PageRef(stored(pdf([card()])), 0, 144, 20_000)
-    geometry = jobs.prepare(source, BYTES, False).geometry
+    geometry = jobs.prepare(source, False).geometry
     assert geometry == jobs.Geometry((171, 114), dpi=82, quarter_turns=0)
 
 
-def test_a_page_is_squeezed_into_the_limit_on_an_images_bytes(stored):
+def test_a_page_for_chat_is_squeezed_into_the_limit_on_an_images_bytes(stored):
     noise = Image.frombytes("RGB", (300, 200), random.Random(0).randbytes(180_000))
     noise.paste(CLEAN.crop((0, 0, 300, 80)))
     source = jobs.PageRef(stored(saved(noise, "PNG")), 0, 144, PIXELS)
-    prepared = jobs.prepare(source, 50_000, False)
-    assert len(base64.b64decode(prepared.parts[0].url.partition(",")[2])) <= 50_000
-    assert prepared.geometry.size == (300, 200)
+    assert len(base64.b64decode(jobs.render(source, 50_000).partition(",")[2])) <= 50_000
+    assert sent(source).tobytes() == noise.tobytes()
 
 
 def test_a_figure_is_cropped_from_the_upright_page(stored):

@@ -49,7 +49,7 @@ def prepare(tmp_path):
         page = replace(page, commands=[*page.commands, f"q {place} cm /F Do Q"])
         page.resources = "/XObject << /F 4 0 R >>"
         (path := tmp_path / "page").write_bytes(pages.pdf([page], extra=[image, form]))
-        return jobs.prepare(jobs.PageRef(path, 0, 144, 10**8), 10**7, False)
+        return jobs.prepare(jobs.PageRef(path, 0, 144, 10**8), False)
 
     return run
 

@@ -1,8 +1,10 @@
 import asyncio
 import os
+import resource
 import signal
 import time
 
+import numpy as np
 import psutil
 import pytest
 
@@ -99,3 +101,18 @@ def test_a_refusal_comes_back_as_it_was_raised(tmp_path):
     with pytest.raises(ApiError, match="The file is empty") as refusal:
         in_pool(lambda pool: pool.run(drawing.list_pages, empty, 1))
     assert (refusal.value.status, refusal.value.code) == (400, "invalid_document")
+
+
+@pytest.mark.parametrize("disk", [resource.RLIM_INFINITY, 400_000], ids=["free", "full"])
+def test_large_arrays_come_back_whole_and_outlast_the_next_call(disk):
+    rng = np.random.default_rng(0)
+    sizes = [(300_001, 7, 150_000, 70_000), (90_000, 0)]
+    sent = [[rng.integers(256, size=size, dtype=np.uint8) for size in each] for each in sizes]
+
+    async def scenario(pool):
+        await pool.run(resource.setrlimit, resource.RLIMIT_FSIZE, (disk, disk))
+        return [await pool.run(list, arrays) for arrays in sent]
+
+    for arrays, received in zip(sent, in_pool(scenario, count=1), strict=True):
+        assert [array.tobytes() for array in received] == [array.tobytes() for array in arrays]
+        assert all(array.flags.writeable for array in received)

@@ -32,7 +32,7 @@ def test_the_page_keeps_its_own_size_and_only_the_model_gets_another(tmp_path):
 
     Image.linear_gradient("L").resize((800, 400)).convert("RGB").save(path := tmp_path / "a.png")
     page = jobs.PageRef(path, 0, 144, 10**7, Sizing(longest_side=200))
-    geometry, url = jobs.prepare(page, 10**7, False).geometry, jobs.render(page, 10**7)
+    geometry, url = jobs.prepare(page, False).geometry, jobs.render(page, 10**7)
 
     assert (geometry.size, size(url)) == ((800, 400), (200, 100))
     assert size(*jobs.crop(page, [Box(0, 0, 600, 300)])) == (600, 300)

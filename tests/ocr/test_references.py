@@ -117,7 +117,7 @@ def test_a_page_is_sent_with_its_reference(tmp_path, drafts, kind, expected):
     content = f"<|ref|>text<|/ref|><|det|>[[90, 160, 900, 220]]<|/det|>\n{PROSE}"
     reply = {"choices": [{"finish_reason": "stop", "message": {"content": content}}]}
     ocr = replay.service("deepseek-ocr", None)
-    ocr.gateway.chat, run = mock.AsyncMock(return_value=reply), ocr.gateway.workers.run
+    ocr.gateway.read, run = mock.AsyncMock(return_value=reply), ocr.gateway.workers.run
     ocr.gateway.backend.takes_references = drafts
 
     async def failing(function, *arguments):
@@ -128,7 +128,7 @@ def test_a_page_is_sent_with_its_reference(tmp_path, drafts, kind, expected):
     ocr.gateway.workers.run = failing
     read = asyncio.run(replay.first_page(ocr, path))
     assert (read.markdown, read.finish_reason) == (PROSE.strip(), "stop")
-    sent = ocr.gateway.chat.call_args_list[0].args[2]
+    sent = ocr.gateway.read.call_args_list[0].args[3]
     if expected == "words":
         assert f"<|/det|>\n{PROSE.strip()}" in sent
     else:

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from galley.server.core.errors import ApiError, invalid
+from galley.server.core.images import from_pixels
 from galley.server.documents import drawing, jobs
 from galley.server.documents.geometry import Box
 from galley.server.documents.pixels.page import turned
@@ -37,13 +38,13 @@ def read(tmp_path):
             source = tmp_path / "scan.png"
         waiting, run.pictures = list(replies), []
 
-        async def chat(body, *_, **__):
-            run.pictures.append(opened(body["messages"][0]["content"][0]["image_url"]["url"]))
+        async def model(_body, _name, picture):
+            run.pictures.append(from_pixels(picture))
             if isinstance(reply := waiting.pop(0), Exception):
                 raise reply
             return {"choices": [{"finish_reason": "stop", "message": {"content": reply}}]}
 
-        service = replay.service(recipe, chat)
+        service = replay.service(recipe, model)
         page = asyncio.run(replay.first_page(service, source, include_blocks=True))
         assert not waiting
         return page
@@ -186,4 +187,4 @@ def test_an_empty_table_is_read_again_and_else_in_doubt(read):
 
 def test_a_pdf_with_its_own_text_is_not_examined(tmp_path):
     (path := tmp_path / "page.pdf").write_bytes(pages.pdf([pages.prose(0)]))
-    assert jobs.prepare(jobs.PageRef(path, 0, 144, 10**8), 10**7, False).scan is None
+    assert jobs.prepare(jobs.PageRef(path, 0, 144, 10**8), False).scan is None

@@ -39,7 +39,7 @@ from galley.server.engine.serving.generation import Generation
 from galley.server.engine.serving.handlers import Chat, Completion
 from galley.server.engine.serving.output import normalize
 from galley.server.engine.serving.pooling.endpoints import Pooling
-from galley.server.engine.serving.prompts import truncation
+from galley.server.engine.serving.prompts import ocr, truncation
 from galley.server.engine.serving.prompts.responses import prepare_responses
 from galley.server.engine.serving.wiring import Handlers
 
@@ -115,7 +115,13 @@ class Backend:
         if "max_tokens" in body:  # pydantic would warn at each read that it is deprecated
             body.setdefault("max_completion_tokens", body["max_tokens"])
         handler = self.handlers.chat.bound_to(generation)
-        result = await call(handler.create_chat_completion, ChatCompletionRequest, request)
+
+        async def create(parsed: Any, http: Any) -> Any:
+            if request.picture is not None:
+                parsed.messages = await ocr.showing(request.picture, self.engine.renderer)
+            return await handler.create_chat_completion(parsed, http)
+
+        result = await call(create, ChatCompletionRequest, request)
         return _completion_reply(handler, result)
 
     async def _completion(self, request: ApiRequest) -> Json | Events:

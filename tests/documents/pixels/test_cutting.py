@@ -15,7 +15,7 @@ def prepare(tmp_path):
     def run(page, as_scan=False):
         data = pages.saved(pages.picture(page), "PNG") if as_scan else pages.pdf([page])
         (path := tmp_path / "page").write_bytes(data)
-        return jobs.prepare(jobs.PageRef(path, 0, 144, 10**8), 10**7, False)
+        return jobs.prepare(jobs.PageRef(path, 0, 144, 10**8), False)
 
     return run
 

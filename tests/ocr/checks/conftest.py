@@ -28,14 +28,14 @@ def read(tmp_path):
     def read(page, answer, crop="", recipe="granite-docling", ending="stop", **options):
         crops = []
 
-        async def chat(_, name):
+        async def model(_, name, _picture):
             crops.extend([name] if "region" in name else [])
             content, reason = (crop, "stop") if "region" in name else (answer, ending)
             return {"choices": [{"finish_reason": reason, "message": {"content": content}}]}
 
         path = tmp_path / f"{next(names)}.pdf"
         path.write_bytes(page if isinstance(page, bytes) else pages.pdf([page]))
-        result = asyncio.run(replay.first_page(replay.service(recipe, chat), path, **options))
+        result = asyncio.run(replay.first_page(replay.service(recipe, model), path, **options))
         return Read(result, crops)
 
     return read

@@ -4,14 +4,17 @@ The frontend packs an image and the worker unpacks it. Either of the two may do 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from PIL import Image
 
+from galley.server.core.images import from_pixels
+from galley.server.core.types import Pixels
 from galley.server.engine.features.deepseek_ocr.modes import Layout
 
+Page: TypeAlias = "Image.Image | Pixels"
 Resize = Callable[[torch.Tensor, int, int], torch.Tensor]
 
 _GREY = 127
@@ -32,22 +35,29 @@ class Packed(NamedTuple):
     sizes: torch.Tensor  # the view's side, then width and height of the fitted page and the sheet
 
 
-def pack(image: Image.Image, layout: Layout, *, worker_resizes: bool) -> Packed:
+def size_of(page: Page) -> tuple[int, int]:
+    return page.size if isinstance(page, Image.Image) else (page.shape[1], page.shape[0])
+
+
+def pack(page: Page, layout: Layout, *, worker_resizes: bool) -> Packed:
     """Pillow releases the interpreter's lock while it resizes, so threads run this in parallel."""
-    if max(image.size) > _MAX_SIDE:
-        image = image.reduce((-(-image.width // _MAX_SIDE), -(-image.height // _MAX_SIDE)))
+    if max(size := size_of(page)) > _MAX_SIDE:
+        page = _image(page).reduce((-(-size[0] // _MAX_SIDE), -(-size[1] // _MAX_SIDE)))
+        size = page.size
     side, tile = layout.mode.side, layout.mode.tile
     fitted, sheet = (side, side), (layout.columns * tile, layout.rows * tile)
     if not layout.mode.stretch:
         # As ImageOps.pad, except that a sliver keeps one pixel where that would round to none.
-        width, height = (max(1, round(length / max(image.size) * side)) for length in image.size)
+        width, height = (max(1, round(length / max(size) * side)) for length in size)
         fitted = (width, height)
     sizes = torch.tensor([side, *fitted, *sheet])
     nothing = torch.empty(0, 0, 3, dtype=torch.uint8)
 
-    modest = image.width * image.height <= _MAX_SHRINKING * (side * side + sheet[0] * sheet[1])
-    if worker_resizes and modest and not _is_sliver(image):
-        return Packed(_octets(image), nothing, sizes)
+    modest = size[0] * size[1] <= _MAX_SHRINKING * (side * side + sheet[0] * sheet[1])
+    if worker_resizes and modest and not _is_sliver(size):
+        octets = _octets(page) if isinstance(page, Image.Image) else page
+        return Packed(torch.from_numpy(octets), nothing, sizes)
+    image = _image(page)
     return Packed(
         _resized(image, fitted), _resized(image, sheet) if layout.rows else nothing, sizes
     )
@@ -71,7 +81,11 @@ def unpack(packed: Packed, resize: Resize | None) -> tuple[torch.Tensor, torch.T
     return view, sheet
 
 
-def _octets(image: Image.Image) -> torch.Tensor:
+def _image(page: Page) -> Image.Image:
+    return page if isinstance(page, Image.Image) else from_pixels(page)
+
+
+def _octets(image: Image.Image) -> Pixels:
     """One channel if the image is grey. `np.array(image)` would hold the GIL for milliseconds."""
     padded = np.empty((image.height, image.width, 4), np.uint8)
     view = Image.frombuffer("RGBX", image.size, padded, "raw", "RGBX", 0, 1)
@@ -79,15 +93,15 @@ def _octets(image: Image.Image) -> torch.Tensor:
     view.paste(image)
     red, green, blue, _ = np.moveaxis(padded, -1, 0)
     grey = np.array_equal(red, green) and np.array_equal(red, blue)
-    return torch.from_numpy(np.stack([red] if grey else [red, green, blue], axis=-1))
+    return np.stack([red] if grey else [red, green, blue], axis=-1)
 
 
-def _is_sliver(image: Image.Image) -> bool:
-    return max(image.size) > _MAX_ASPECT * min(image.size)
+def _is_sliver(size: tuple[int, int]) -> bool:
+    return max(size) > _MAX_ASPECT * min(size)
 
 
 def _resized(image: Image.Image, size: tuple[int, int]) -> torch.Tensor:
     # Width first, like the kernel. Pillow 13 may start with the height, which rounds differently.
-    if not _is_sliver(image):
+    if not _is_sliver(image.size):
         image = image.resize((size[0], image.height), Image.Resampling.BICUBIC)
     return torch.from_numpy(np.array(image.resize(size, Image.Resampling.BICUBIC)))

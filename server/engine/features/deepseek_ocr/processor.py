@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 from PIL import Image
 from transformers import BatchFeature
 from typing_extensions import override
@@ -31,6 +32,7 @@ def uses_kernels(options: Options) -> bool:
 
 class Info(BaseProcessingInfo):
     modes: ClassVar[Mapping[str, Mode]] = MODES
+    takes_arrays = True
 
     @cached_property
     def options(self) -> Options:
@@ -53,7 +55,7 @@ class Info(BaseProcessingInfo):
     def get_mm_max_tokens_per_item(self, seq_len: int, mm_counts: Any) -> Mapping[str, int]:
         return {"image": self.largest.tokens}
 
-    def layouts(self, items: Any, asked: Mapping[str, Any]) -> list[tuple[Image.Image, Layout]]:
+    def layouts(self, items: Any, asked: Mapping[str, Any]) -> list[tuple[pixels.Page, Layout]]:
         """Checks `asked` again after the gateway, since a wrong token count crashes the engine."""
         choice = {key: self.options[key] for key in ("image_mode", "max_crops")} | dict(asked)
         name, crops = choice.pop("image_mode"), choice.pop("max_crops")
@@ -64,10 +66,10 @@ class Info(BaseProcessingInfo):
                 f"max_crops ({allowed[0]} to {allowed[-1]}), not {dict(asked)}."
             )
         images = items["image"].get_all() if "image" in items else []
-        if not all(isinstance(image, Image.Image) for image in images):
+        if not all(isinstance(image, Image.Image | np.ndarray) for image in images):
             raise ValueError("This model takes image files, not embeddings or references to them.")
         mode = self.modes[name]
-        return [(image, lay_out(image.width, image.height, mode, crops)) for image in images]
+        return [(image, lay_out(*pixels.size_of(image), mode, crops)) for image in images]
 
 
 class Ocr2Info(Info):

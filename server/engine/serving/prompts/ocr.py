@@ -5,8 +5,19 @@ from typing import Any
 
 from galley.recipes import Ocr
 from galley.server.core.errors import invalid
+from galley.server.core.images import from_pixels
+from galley.server.core.types import Pixels
+from galley.server.engine.serving import threads
 
 Message = dict[str, Any]
+
+
+async def showing(pixels: Pixels, renderer: Any) -> list[Message]:
+    """A conversation of one picture. A processor of ours may take the array without a copy."""
+    image: Any = pixels
+    if not getattr(renderer.get_mm_processor().info, "takes_arrays", False):
+        image = await threads.run(from_pixels, pixels)
+    return [{"role": "user", "content": [{"type": "image_pil", "image_pil": image}]}]
 
 
 def arrange(messages: list[Message], ocr: Ocr) -> list[Message]:
@@ -67,7 +78,9 @@ def _is_image(part: Any) -> bool:
         return False
     # vLLM goes by a part's keys when it has no type.
     kind = part.get("type")
-    return "image_url" in part if kind is None else kind in ("input_image", "image_url")
+    return (
+        "image_url" in part if kind is None else kind in ("input_image", "image_url", "image_pil")
+    )
 
 
 def _text(part: Any) -> str | None:
