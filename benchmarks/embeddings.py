@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import uvloop
 
-from benchmarks.timing import alternating, exclusive, versus
+from benchmarks.timing import alternating, exclusive, settle, versus
 from support import results
 from support.passages import ANSWERS, PASSAGES
 from support.serving import MARCO, MINILM, Server, serve, stock
@@ -55,6 +55,7 @@ def speed(servers: list[Server], load: tuple[int, int, int, int], rounds: int) -
     ]
 
     def measure(server: Server) -> float:
+        settle()
         return uvloop.run(embeddings_a_second(server, work))
 
     alternating(servers, 1, measure)  # Warms up.

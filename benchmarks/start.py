@@ -31,7 +31,7 @@ import uvloop
 from huggingface_hub.constants import HF_HOME
 
 from benchmarks.throughput import QUESTION, tokens_a_second
-from benchmarks.timing import alternating, exclusive, spread, versus
+from benchmarks.timing import alternating, exclusive, settle, spread, versus
 from support import results, serving
 from support.ocr import chat, checkpoint, pages
 
@@ -125,6 +125,7 @@ def speed_row(servers: list[serving.Server], streams: int, args: argparse.Namesp
     def rate(server: serving.Server) -> float:
         # A new start for each prompt keeps it out of the prefix cache.
         prompts = [f"{streams}.{next(numbers[server])}: {QUESTION}" for _ in range(streams)]
+        settle()
         return uvloop.run(tokens_a_second(server, prompts, args.tokens, {}))
 
     alternating(servers, 1, rate)  # Warms up.

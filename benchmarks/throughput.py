@@ -18,7 +18,7 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from benchmarks.timing import alternating, exclusive, versus
+from benchmarks.timing import alternating, exclusive, settle, versus
 from support import results
 from support.serving import SMOLLM, Server, serve, stock
 
@@ -57,6 +57,7 @@ def compare(servers: list[Server], streams: int, args: argparse.Namespace) -> di
     def measure(server: Server) -> float:
         # A new start for each prompt keeps it out of the prefix cache.
         prompts = [f"{streams}.{next(numbers[server])}: {QUESTION}" for _ in range(streams)]
+        settle()
         return uvloop.run(tokens_a_second(server, prompts, args.tokens, extra))
 
     alternating(servers, 1, measure)  # Warms up.

@@ -14,6 +14,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
+import psutil
+
 if TYPE_CHECKING:
     import torch
 
@@ -31,6 +33,13 @@ def alternating(
         for arm in reversed(figures) if number % 2 else figures:
             figures[arm].append(measure(arm))
     return figures
+
+
+def settle() -> None:
+    """Wait for idle cores. After a request vLLM's processes spin for a second, waiting for more."""
+    for _ in range(25):
+        if max(psutil.cpu_percent(0.2, percpu=True)) < 50:
+            return
 
 
 def spread(values: Iterable[float]) -> list[float]:

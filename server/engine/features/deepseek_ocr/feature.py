@@ -15,7 +15,8 @@ from .modes import MODES, OCR2_MODES, Mode
 
 _RECIPE_KEYS = {"image_mode": "default_mode", "max_crops": "max_crops"}
 _GRAPH_SIZES = (*(1, 2, 4, 8, 16, 32), *range(64, 512, 64), *range(512, 2048, 128))
-_GRAPH_SIZES += tuple(range(2048, 6144 + 1, 256))
+# Up to the widest step: one outside a graph would compile the experts' kernel for its own size.
+_GRAPH_SIZES += (*range(2048, 6144, 256), *range(6144, 8192 + 1, 512))
 # Flags with which the operator has chosen the graphs, or may have ruled out FlashAttention 3.
 _OWN_GRAPHS = {
     *("enforce_eager", "compilation_config", "optimization_level", "performance_mode"),

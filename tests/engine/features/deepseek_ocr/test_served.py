@@ -279,7 +279,7 @@ def test_ocr_2_has_its_own_counts_and_values(ocr_2, page):
 
 @pytest.mark.gpu
 def test_graphs_that_hold_prompts_give_the_same_replies(default, ocr):
-    assert max(recipe(default)["engine.cudagraph_capture_sizes"]) == 6144
+    assert max(recipe(default)["engine.cudagraph_capture_sizes"]) == 8192
     assert "default MoE config" not in default.log()
     pages = [image(picture(report(seed), dpi=100)) for seed in range(12)]
 
