@@ -130,11 +130,14 @@ def _run(
         cause = failures.explain(error)
         # Our own messages say it all.
         explained = isinstance(error, StartupError | RecipeError)
-    if this.mtp == "ours" and this.mtp_failure is None:
-        logger.warning("Starting again without MTP, since the start with it failed: %s", cause)
-        raise StartAgain(replace(this, mtp=None, mtp_failure=cause))
-    if this.mtp == "shared":
-        cause += " MTP was on by default: to rule it out, start every node with --mtp off."
+    names = " and ".join("MTP" if flag == "mtp" else flag for flag in this.optional)
+    if names and this.shared:
+        flags = " ".join(f"--{flag} off" for flag in this.optional)
+        cause += f" To rule out {names}, on by default, start every node with {flags}."
+    elif names:
+        logger.warning("Starting again without %s, since the start failed: %s", names, cause)
+        given_up = this.given_up | dict.fromkeys(this.optional, cause)
+        raise StartAgain(replace(this, optional=(), given_up=given_up))
     cues.send("end" if explained else "reveal")
     return _fail(cause, own.log_format)
 

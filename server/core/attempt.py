@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from galley.server.core.errors import StartupError
 
@@ -16,10 +15,12 @@ class Attempt:
     environment: dict[str, str] = field(default_factory=dict)
     # Whether those come from the resolved recipe, or only from the top of the operator's file.
     resolved: bool = False
-    # Why the previous attempt failed, if MTP was on by default then.
-    mtp_failure: str | None = None
-    # "ours" if MTP is on by default; "shared" if other machines then depend on it too.
-    mtp: Literal["ours", "shared"] | None = None
+    # The flags, of `mtp` and `drafts`, that are on by default and that a failed start gives up.
+    optional: tuple[str, ...] = ()
+    # Whether other machines depend on them too.
+    shared: bool = False
+    # Those that the previous attempt gave up, with the cause of its failure.
+    given_up: dict[str, str] = field(default_factory=dict)
 
     def begin(self) -> None:
         for name in os.environ.keys() - self.inherited.keys():
@@ -55,6 +56,12 @@ def use_environment(environment: Mapping[str, str]) -> set[str]:
     return environment.keys() - wanted.keys()
 
 
-def set_mtp(state: Literal["ours", "shared"] | None) -> None:
+def set_optional(flags: tuple[str, ...], *, shared: bool = False) -> None:
     if current is not None:
-        current.mtp = state
+        current.optional, current.shared = flags, shared
+
+
+def failure_with(flag: str) -> str | None:
+    """Why `flag` must stay off in this attempt."""
+    cause = current.given_up.get(flag) if current else None
+    return cause and f"the start with it failed: {cause}"

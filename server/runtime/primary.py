@@ -85,7 +85,7 @@ class Primary:
         await self._secondaries.open(gateway.backend.launch.decisions)
         self._serving = True
         failures.end()
-        attempt.set_mtp(None)
+        attempt.set_optional(())
         self._log.ready(gateway)
 
     async def until_failure(self) -> str:

@@ -49,10 +49,11 @@ class Launch:
         return bool(asked & {"speculative_config", "spec_method", "spec_model", "spec_tokens"})
 
     @property
-    def chose_mtp(self) -> bool:
-        """Whether MTP is on by our default, and not at the operator's request."""
-        is_on = (self.args.speculative_config or {}).get("method") == "mtp"
-        return is_on and self.settings.mtp == "auto" and not self.operator_speculates
+    def chosen_drafting(self) -> tuple[str, ...]:
+        """Those of `mtp` and `drafts` that are on by our default, not at the operator's request."""
+        has_mtp = (self.args.speculative_config or {}).get("method") == "mtp"
+        on = {"mtp": has_mtp and not self.operator_speculates, "drafts": "drafts" in self.plugins}
+        return tuple(flag for flag in on if on[flag] and getattr(self.settings, flag) == "auto")
 
     def set(self, name: str, value: Any, origin: str, *, log: bool = False) -> None:
         """Set one of vLLM's flags, overriding the operator's value, and show it in /v1/recipe."""

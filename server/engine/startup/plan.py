@@ -116,8 +116,8 @@ def make_config(launch: Launch, *, frontend: int = 0, frontends: int = 1) -> Any
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING would load an adapter into one frontend alone. "
             "Unset it, or leave out --api-server-count."
         )
-    # Every node builds the same config, so a failure up to here turns MTP off on all of them.
-    attempt.set_mtp("ours" if launch.chose_mtp else None)
+    # Every node builds the same config, so a failure up to here has the same effect on all of them.
+    attempt.set_optional(launch.chosen_drafting)
     engine_args: AsyncEngineArgs = AsyncEngineArgs.from_cli_args(launch.args)
     patch(engine_args, "_api_process_count", frontends)
     patch(engine_args, "_api_process_rank", frontend)
@@ -126,8 +126,8 @@ def make_config(launch: Launch, *, frontend: int = 0, frontends: int = 1) -> Any
     for feature in FEATURES:
         if feature.for_any_model or not launch.pools:
             feature.check_config(launch, config)
-    if launch.chose_mtp and (launch.settings.headless or _has_partners(config)):
-        attempt.set_mtp("shared")
+    if launch.chosen_drafting and (launch.settings.headless or _has_partners(config)):
+        attempt.set_optional(launch.chosen_drafting, shared=True)
     return config
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from vllm.platforms import current_platform
 
+from galley.server.core import attempt
 from galley.server.engine.base import speculation
 from galley.server.engine.base.launch import Launch
 from galley.server.engine.features.drafts.lengths import LONGEST
@@ -14,6 +15,8 @@ _SHORTEST = 8 * (LONGEST + 1)
 
 def with_any_lookup(launch: Launch) -> Iterator[str]:
     args = launch.args
+    if failure := attempt.failure_with("drafts"):
+        yield failure
     if not (current_platform.is_cpu() or current_platform.is_cuda_alike()):
         yield f"it runs on GPUs and CPUs, not on {current_platform.device_name}"
     if not (speculation.v2_runner() or current_platform.is_cpu()):

@@ -51,8 +51,8 @@ def with_any_mtp(launch: Launch, draft: Draft) -> Iterator[str]:
 def with_our_config(launch: Launch, k: int) -> Iterator[str]:
     """An operator who writes the speculative config may know a workaround for these."""
     args = launch.args
-    if attempt.current and attempt.current.mtp_failure:
-        yield f"the start with it failed: {attempt.current.mtp_failure}"
+    if failure := attempt.failure_with("mtp"):
+        yield failure
     yield from speculation.conflicts(launch, k)
     if args.hf_config_path:  # It reaches only the target.
         yield "it cannot be combined with --hf-config-path"

@@ -7,6 +7,7 @@ from vllm import ModelRegistry
 from vllm.multimodal.media import connector
 from vllm.renderers.base import BaseRenderer
 
+from galley.server.core import attempt
 from galley.server.core.errors import StartupError
 from galley.server.engine.features import plugin
 from galley.server.engine.features.drafts import feature
@@ -32,10 +33,19 @@ def test_auto_is_on_for_ocr_and_off_for_chat(ocr, model):
     launch = decide(ocr)
     assert launch.decisions["drafts"] == ("on", "this is an OCR model")
     assert launch.args.speculative_config == {"method": "ngram_gpu", "num_speculative_tokens": 15}
-    assert not launch.chose_mtp
     assert decide(ocr, "--drafts", "off").args.speculative_config is None
     assert decide(model).args.speculative_config is None
     assert decide(model, "--drafts", "on", runner="V1").plugins["drafts"]["v2"] is False
+
+
+def test_a_failed_start_gives_up_only_drafts_that_nobody_asked_for(ocr):
+    assert decide(ocr).chosen_drafting == ("drafts",)
+    assert decide(ocr, "--drafts", "on").chosen_drafting == ()
+    again = attempt.Attempt({}, given_up={"drafts": "No memory."})
+    with mock.patch.object(attempt, "current", again):
+        launch = decide(ocr)
+    assert launch.decisions["drafts"] == ("off", "the start with it failed: No memory.")
+    assert (launch.args.speculative_config, launch.chosen_drafting) == (None, ())
 
 
 def test_the_operators_own_config_wins(ocr, model):

@@ -177,8 +177,8 @@ def test_only_our_own_choice_may_be_given_up(write, tmp_path):
     (tmp_path / "own.yaml").write_text("engine: {speculative_config: {method: mtp}}")
     asked = [["--mtp", "3"], ["--spec-tokens", "3"], ["--recipe", str(tmp_path / "own.yaml")]]
 
-    assert decide(write()).chose_mtp
-    assert [decide(write(), *flags).chose_mtp for flags in asked] == [False] * 3
+    assert decide(write()).chosen_drafting == ("mtp",)
+    assert [decide(write(), *flags).chosen_drafting for flags in asked] == [()] * 3
 
 
 @pytest.mark.parametrize(
@@ -196,17 +196,17 @@ def test_nodes_give_it_up_only_while_they_would_all_do_so(write, line, state):
     launch = decide(write(shape="llama"), *line.split(), runner="V1")
     with (
         mock.patch.object(attempt, "current", Attempt({})) as current,
-        mock.patch.object(type(launch), "chose_mtp", True),
+        mock.patch.object(type(launch), "chosen_drafting", ("mtp",)),
         mock.patch.dict(os.environ, VLLM_USE_V2_MODEL_RUNNER="0"),
         pytest.raises(ValueError) if "-tp 3" in line else contextlib.nullcontext(),
     ):
         plan.make_config(launch)
 
-    assert current.mtp == state
+    assert (current.optional, current.shared) == (("mtp",), state == "shared")
 
 
 def test_after_a_failed_start_it_is_off_with_that_reason(write):
-    with mock.patch.object(attempt, "current", Attempt({}, mtp_failure="No memory.")):
+    with mock.patch.object(attempt, "current", Attempt({}, given_up={"mtp": "No memory."})):
         assert decide(write()).decisions["mtp"] == ("off", "the start with it failed: No memory.")
 
 
