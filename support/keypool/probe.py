@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.autograd import DeviceType
 
-from support import ROOT
+from support import plugins
 
 VARIABLE = "KEYPOOL_PROBE"
 
@@ -20,16 +20,8 @@ class Probe:
 
     def __init__(self, folder, *, audit=False):
         self.folder = folder
-        info = folder / "keypool_probe-0.dist-info"
-        info.mkdir(parents=True)
-        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: keypool-probe\nVersion: 0\n")
-        entry = f"[vllm.general_plugins]\nkeypool_probe = {__name__}:register\n"
-        (info / "entry_points.txt").write_text(entry)
-        paths = [folder, ROOT, os.environ.get("PYTHONPATH")]
-        self.env = {
-            "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
-            VARIABLE: json.dumps({"folder": str(folder), "audit": audit}),
-        }
+        settings = json.dumps({"folder": str(folder), "audit": audit})
+        self.env = plugins.environment(folder, __name__) | {VARIABLE: settings}
 
     def ask(self, server, order):
         (self.folder / "next").write_text(order)

@@ -10,6 +10,8 @@ import os
 import re
 from pathlib import Path
 
+from support import plugins
+
 FOLDER = "FORCED_FOLDER"
 _EOS = 1
 # Galley adds the page's number to the id, and vLLM eight hex digits.
@@ -18,14 +20,8 @@ _SCRIPT = re.compile(r"text(\d+)(?:-0)?(?:-[0-9a-f]{8})?$")
 
 def environment(folder: Path, scripts: list[list[int]]) -> dict[str, str]:
     """The variables under which a server loads this plugin."""
-    package = folder / "forced-0.dist-info"
-    package.mkdir(parents=True, exist_ok=True)
-    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: forced\nVersion: 0\n")
-    entry = f"[vllm.general_plugins]\nforced = {__name__}:register\n"
-    (package / "entry_points.txt").write_text(entry)
     (folder / "scripts.json").write_text(json.dumps(scripts))
-    paths = [str(folder), str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
-    return {FOLDER: str(folder), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    return plugins.environment(folder, __name__) | {FOLDER: str(folder)}
 
 
 def register():

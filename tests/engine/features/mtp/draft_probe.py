@@ -9,7 +9,7 @@ import pickle
 from contextlib import suppress
 from pathlib import Path
 
-from support import ROOT
+from support import plugins
 
 VARIABLE = "DRAFT_PROBE_FOLDER"
 
@@ -17,16 +17,7 @@ VARIABLE = "DRAFT_PROBE_FOLDER"
 class Probe:
     def __init__(self, folder):
         self.folder = folder
-        package = folder / "draft_probe-0.dist-info"
-        package.mkdir(parents=True)
-        (package / "METADATA").write_text("Name: draft-probe\nVersion: 0\n")
-        entry = f"[vllm.general_plugins]\ndraft_probe = {__name__}:register\n"
-        (package / "entry_points.txt").write_text(entry)
-        path = [str(folder), str(ROOT), os.environ.get("PYTHONPATH")]
-        self.environment = {
-            "PYTHONPATH": os.pathsep.join(filter(None, path)),
-            VARIABLE: str(folder),
-        }
+        self.environment = plugins.environment(folder, __name__) | {VARIABLE: str(folder)}
         self.begin("warm-up")
 
     def begin(self, name):
