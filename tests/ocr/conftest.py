@@ -4,10 +4,12 @@ import json
 from unittest import mock
 
 import pytest
+from mistralai.client import Mistral
 
 from galley.server.ocr import service
 from galley.server.ocr.reading import Reader
 from support import shapes
+from tests.ocr.requests import uri
 from tests.ocr.script import KEY, LIMITS, Script
 
 
@@ -54,3 +56,21 @@ def script(frontend):
         mock.patch.object(service, "checked", checked),
     ):
         yield script
+
+
+@pytest.fixture
+def sdk(frontend, script):
+    with Mistral(api_key=KEY, server_url=frontend.url) as client:
+
+        def process(data, **options):
+            source = {"type": "document_url", "document_url": uri(data)}
+            return client.ocr.process(
+                **{"model": "mistral-ocr-latest", "document": source} | options
+            )
+
+        yield process
+
+
+@pytest.fixture
+def upload(frontend, script):
+    return lambda data, **fields: frontend.http.post("/v1/ocr", files={"file": data}, data=fields)

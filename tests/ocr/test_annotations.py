@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 
 from galley.server.core.errors import invalid, too_long
 from galley.server.ocr.annotations import ChatModel
+from tests.ocr.requests import RICH, TABLE, uri
 from tests.ocr.script import KEY, document, region
-from tests.ocr.test_route import RICH, TABLE, uri
 
 
 class Invoice(BaseModel):

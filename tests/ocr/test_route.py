@@ -2,10 +2,6 @@
 
 import base64
 import io
-import itertools
-import os
-import socket
-import tempfile
 from dataclasses import replace
 
 import httpx
@@ -14,49 +10,11 @@ from mistralai.client import Mistral
 from mistralai.client.errors import SDKError
 from PIL import Image
 
-from galley.server.documents.pool import WorkerError
-from galley.server.ocr import reading
 from support.ocr import pages
 from tests.documents import files
 from tests.ocr.checks.answers import CLOSING, OPENING, between, notice
-from tests.ocr.script import KEY, LIMITS, LOOP, STALL, document, region, until
-
-TABLE = "<table><tr><td>A</td><td>B</td></tr><tr><td>1</td><td></td></tr></table>"
-RICH = (
-    region("header", "Draft")
-    + region("title", "Report")
-    + region("table", TABLE)
-    + region("image", box=(67, 500, 333, 799))
-    + region("image", box=(0, 0, 30, 30))
-    + region("footer", "7")
-)
-
-
-def uri(data, media_type="application/pdf"):
-    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
-
-
-@pytest.fixture
-def sdk(frontend, script):
-    with Mistral(api_key=KEY, server_url=frontend.url) as client:
-
-        def process(data, **options):
-            source = {"type": "document_url", "document_url": uri(data)}
-            return client.ocr.process(
-                **{"model": "mistral-ocr-latest", "document": source} | options
-            )
-
-        yield process
-
-
-@pytest.fixture
-def upload(frontend, script):
-    return lambda data, **fields: frontend.http.post("/v1/ocr", files={"file": data}, data=fields)
-
-
-def outcomes(response):
-    assert response.status_code == 200, response.text
-    return [(page["finish_reason"], page["markdown"]) for page in response.json()["pages"]]
+from tests.ocr.requests import RICH, TABLE, outcomes, uri
+from tests.ocr.script import KEY, LIMITS, document, region
 
 
 def corners(item):
@@ -148,81 +106,6 @@ def test_a_blank_page_costs_the_engine_nothing(upload, script):
     assert (outcomes(reply), script.asked) == ([("stop", ""), ("stop", "Page 1")], [1])
 
 
-def test_a_page_that_loops_is_tried_again_in_another_way(frontend, upload, script):
-    script.answers = {1: region("text", LOOP), (1, "retry"): region("text", "Read at last")}
-    loops = frontend.metric("galley_ocr_loops_total")
-    assert outcomes(upload(document(2))) == [("stop", "Page 0"), ("stop", "Read at last")]
-    assert [script.params[key].extra_args["window_size"] for key in (1, (1, "retry"))] == [90, 1024]
-    assert frontend.metric("galley_ocr_loops_total") == loops + 1
-
-
-def test_a_page_that_loops_twice_is_flagged_with_what_was_read(frontend, sdk, upload, script):
-    script.answers = {0: region("title", "Kept") + region("text", LOOP * 2)}
-    flagged = frontend.metric("galley_ocr_pages_total", outcome="repetition")
-    (reason, markdown), other = outcomes(upload(document(2)))
-    assert (reason, other) == ("repetition", ("stop", "Page 1"))
-    assert script.asked.count((0, "retry")) == 1
-    assert markdown.startswith("# Kept\n\nand again") and markdown.count("again") < 3
-    assert markdown.endswith("\n\n<!-- truncated: repetition -->")
-    assert frontend.metric("galley_ocr_pages_total", outcome="repetition") == flagged + 1
-    assert sdk(document(1)).pages[0].markdown == markdown
-
-
-COUNTING = " ".join(map(str, range(2000)))
-SOME = "One two three four five six. "
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "reason", "start"),
-    [
-        (SOME + COUNTING, SOME + COUNTING, "length", SOME),
-        (SOME + COUNTING, SOME + "End.", "stop", SOME + "End."),
-        (COUNTING, SOME + LOOP * 2, "repetition", SOME),
-        (SOME + LOOP, "One.", "repetition", SOME),
-        (LOOP, "", "repetition", "and again"),
-    ],
-    ids=["counts twice", "counts once", "gets further", "gives up early", "says nothing"],
-)
-def test_the_better_try_is_kept(upload, script, first, second, reason, start):
-    script.answers = {0: first, (0, "retry"): second}
-    ((found, markdown),) = outcomes(upload(document(1)))
-    assert (found, markdown[: len(start)]) == (reason, start)
-
-
-def test_a_table_with_many_empty_cells_is_no_loop(upload, script):
-    rows = "".join(f"<tr><td>{number}</td>{'<td></td>' * 25}</tr>" for number in range(40))
-    script.answers[0] = region("table", table := f"<table>{rows}</table>")
-    assert (outcomes(upload(document(1))), script.asked) == ([("stop", table)], [0])
-
-
-def test_a_blank_ledger_gets_through_on_the_second_try(upload, script):
-    rows = f"<tr>{'<td></td>' * 8}</tr>" * 50
-    script.answers[0] = region("table", table := f"<table>{rows}</table>") + "Signed"
-    assert outcomes(upload(document(1))) == [("stop", f"{table}\n\nSigned")]
-    assert script.asked == [0, (0, "retry")]
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(
-    ("settings", "length"),
-    [(None, 576), ({"max_pattern_size": 10, "min_count": 3}, 32), ({"max_pattern_size": 0}, 2000)],
-)
-def test_the_detector_ends_a_chat_and_says_so(frontend, script, stream, settings, length):
-    script.answers[None] = LOOP
-    reply = frontend.client.chat.completions.create(
-        model="reader",
-        messages=[{"role": "user", "content": "Read."}],
-        stream=stream,
-        extra_body={"repetition_detection": settings},
-    )
-    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
-    text = "".join((c.delta if stream else c.message).content or "" for c in choices)
-    ending = ("stop", None) if length == len(LOOP) else ("length", "repetition_detected")
-    assert text == LOOP[:length]
-    assert (choices[-1].finish_reason, getattr(choices[-1], "stop_reason", None)) == ending
-    until(lambda: not frontend.core.running)
-
-
 def test_a_uuid_cannot_stand_for_an_image(frontend, script):
     for text in ("one", "two"):
         url = uri(pages.saved(pages.picture(files.card(text)), "PNG"), "image/png")
@@ -241,65 +124,6 @@ def test_unknown_fields_are_reported(frontend, script):
         200,
         "priority, document.owner",
     )
-
-
-def test_a_page_that_cannot_be_drawn_is_flagged_among_the_others(upload):
-    poster = files.card(size=(14_400, 14_400))
-    good, (reason, markdown) = outcomes(upload(pages.pdf([files.card(), poster])))
-    assert (good, reason) == (("stop", "Page 0"), "error")
-    assert markdown.startswith("<!-- truncated: error: The page measures 200x200 inches")
-    assert upload(pages.pdf([poster])).status_code == 413
-
-
-def test_a_file_that_crashes_every_worker_is_given_up_on(frontend, upload, monkeypatch):
-    workers, crashes = frontend.front.state.ocr.workers, itertools.count()
-    run = workers.run
-
-    async def crash(function, *arguments):
-        if function.__name__ == "prepare":
-            next(crashes)
-            raise WorkerError("it crashed the renderer")
-        return await run(function, *arguments)
-
-    monkeypatch.setattr(workers, "run", crash)
-    reply = upload(document(30))
-    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "invalid_document")
-    assert next(crashes) <= reading.MAX_WORKER_FAILURES + 8
-
-
-@pytest.mark.parametrize("cause", ["ValueError", "the parser did not finish"])
-def test_a_bug_in_a_parser_is_not_blamed_on_the_file(frontend, upload, monkeypatch, cause):
-    workers = frontend.front.state.ocr.workers
-    run = workers.run
-
-    async def fail_on_page_0(function, *arguments):
-        if function.__name__ == "parse" and "Page 0" in arguments[1]:
-            return await (run(int, "x") if cause == "ValueError" else run(os._exit, 1))
-        return await run(function, *arguments)
-
-    monkeypatch.setattr(workers, "run", fail_on_page_0)
-    reply = upload(document(1))
-    assert (reply.status_code, reply.json()["error"]["code"]) == (500, "internal_error")
-    (reason, markdown), other = outcomes(upload(document(2)))
-    assert (reason, other) == ("error", ("stop", "Page 1"))
-    assert f"internal error in Galley ({cause})" in markdown
-
-
-def test_a_client_that_leaves_frees_all_its_work(frontend, upload, script, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    width = min(frontend.front.state.ocr.max_pages, 28)
-    script.answers = dict.fromkeys(range(2, 30), STALL)
-    request = frontend.http.build_request("POST", "/v1/ocr", files={"file": document(30)})
-    head = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
-    with socket.create_connection(("127.0.0.1", frontend.port)) as connection:
-        connection.sendall(f"POST /v1/ocr HTTP/1.1\r\n{head}\r\n".encode() + request.read())
-        until(lambda: len(script.asked) == 2 + width)
-        assert len(list(tmp_path.iterdir())) == 1
-    until(lambda: not frontend.core.running and not frontend.front.admission.in_flight)
-    assert (len(script.asked), script.most_at_once) == (2 + width, width)
-    assert not list(tmp_path.iterdir())
-    script.answers = {}
-    assert len(outcomes(upload(document(8)))) == 8
 
 
 ONE = {"document_url": uri(document(1))}

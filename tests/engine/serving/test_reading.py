@@ -1,100 +1,25 @@
 """What is read from each family's output. test_agreement.py follows it out to the clients."""
 
-import functools
 import json
-import logging
 import random
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from tokenizers.decoders import DecodeStream
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.parser import ParserManager
-from vllm.reasoning import ReasoningParserManager
-from vllm.sampling_params import SamplingParams
-from vllm.tokenizers.hf import get_cached_tokenizer
-from vllm.tool_parsers import ToolParserManager
 
-from galley.server.engine.serving.parsing import cursor, formats, stock
-from galley.server.engine.serving.parsing.choice import Parsers
+from galley.server.engine.serving.parsing import cursor, formats
 from galley.server.engine.serving.parsing.reading import HELD_ARGUMENTS, is_object
-from galley.server.engine.serving.parsing.reply import Reply
 from tests.engine.serving.formats import (
     BY_NAME,
     CALLS,
     FAMILIES,
     LONG,
-    PYTHONIC,
-    RARER,
-    STEP,
     TALK,
     THOUGHT,
-    TOOLS,
-    Family,
     tokenizer,
 )
-
-each_family = pytest.mark.parametrize(
-    "family", [*FAMILIES, *(pytest.param(f, marks=pytest.mark.full) for f in RARER)], ids=str
-)
-HERMES, QWEN = BY_NAME["hermes+qwen3"], BY_NAME["qwen3_coder+qwen3"]
-
-
-@functools.cache
-def setup(family):
-    words = get_cached_tokenizer(tokenizer(family.without))
-    names = family.tool_parser, family.reasoning_parser
-    stock_class = ParserManager.get_parser(*names, True, is_harmony=family.harmony)
-    return words, stock_class, Parsers(words, *names)
-
-
-def start(family, prompt="Hi", thinking=True, **fields):
-    words, stock_class, parsers = setup(family)
-    tools = [{"type": "function", "function": tool} for tool in TOOLS]
-    request = ChatCompletionRequest(messages=[], **{"tools": tools} | fields)
-    switches = {"thinking": thinking, "enable_thinking": thinking, "reasoning_effort": "high"}
-    make = functools.partial(stock_class, words, request.tools, chat_template_kwargs=switches)
-    with mock.patch.object(stock_class, "_apply_structural_tag", lambda _, request: request):
-        make().adjust_request(request)
-    return words, request, make, Reply(parsers, request, make), words.encode(prompt)
-
-
-def read(family, text, *, cut=None, **fields):
-    """`text` may be token ids. With `cut`, the length limit falls after that many tokens."""
-    words, request, _, reply, prompt = start(family, **fields)
-    params = SamplingParams(
-        stop=request.stop,
-        min_tokens=request.min_tokens,
-        max_tokens=None,
-        include_stop_str_in_output=request.include_stop_str_in_output,
-    )
-    feed = reply.follow(0, prompt, params)
-    stream, early = DecodeStream(skip_special_tokens=request.skip_special_tokens), []
-    for token in (words.encode(text) if isinstance(text, str) else text)[:cut]:
-        stop = feed(token, stream.step(words._tokenizer, token) or "")
-        early += reply.deltas(0)
-        if stop:
-            break
-    output = SimpleNamespace(index=0, finish_reason="length" if cut else "stop", stop_reason=None)
-    reply.settle(output)
-    parts = reply.readings[0].parts
-
-    def joined(kind):
-        return "".join(part.text for part in parts if part.kind == kind)
-
-    return SimpleNamespace(
-        thought=joined("reasoning"),
-        text=joined("content"),
-        calls=[(p.name, json.loads(p.text)) for p in parts if p.kind == "call" and not p.cut],
-        cut=[part for part in parts if part.kind == "call" and part.cut],
-        parts=parts,
-        finish=reply.finish_reason(0),
-        stop=output.stop_reason,
-        early=early,
-        reading=reply.readings[0],
-    )
+from tests.engine.serving.reader import HERMES, WEATHER, each_family, read, start
 
 
 def test_every_parser_that_galley_chooses_is_tested_and_has_a_format():
@@ -243,137 +168,6 @@ def test_damaged_output_loses_no_word_and_gives_only_calls_that_can_run(family):
             assert said.count("§") == written.count("§"), written
 
 
-WEATHER = [("weather", {"city": "Rome", "days": 3})]
-ARGUMENTS = json.dumps(WEATHER[0][1])
-DSML = '<｜DSML｜invoke name="weather"><｜DSML｜parameter name="%s">%s</｜DSML｜parameter>'
-
-
-@pytest.mark.parametrize(
-    ("name", "markup"),
-    [
-        ("hermes+qwen3", f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "weather"}}</tool_call>'),
-        ("hermes+qwen3", f'<tool_call>{{"name": "weather", "arguments": {ARGUMENTS}}}\n'),
-        ("hermes+qwen3", HERMES.wrap([("weather", json.dumps(ARGUMENTS))])),
-        (
-            "llama3_json",
-            f'<|python_tag|>{{"type": "function", "name": "weather", "arguments": {ARGUMENTS}}}',
-        ),
-        ("mistral+mistral", f"[TOOL_CALLS]weather{ARGUMENTS}"),
-        (
-            "mistral+[ARGS]",
-            f'[TOOL_CALLS]{{"name": "weather", "arguments": {ARGUMENTS}, "id": "1"}}',
-        ),
-        (
-            "qwen3_coder+qwen3",
-            "<function=weather><parameter=city>\nRome\n<parameter=days>3</parameter></function>",
-        ),
-        (
-            "minimax_m2+minimax_m2",
-            "<invoke name=weather><parameter name='city'>Rome</parameter>"
-            "<parameter name=days>3</parameter></invoke>",
-        ),
-        ("gemma4+gemma4", "<|tool_call>:weather(city: Rome, days: 3)<tool_call|>"),
-        ("deepseek_v4+deepseek_v4", DSML % ("arguments", ARGUMENTS) + "</｜DSML｜tool_calls>"),
-        (
-            "deepseek_v3+deepseek_r1",
-            BY_NAME["deepseek_v3+deepseek_r1"].wrap([("weather", ARGUMENTS.replace(" ", "\n"))]),
-        ),
-        ("openai+openai_gptoss", f" to=functions.weather<|channel|>analysis<|message|>{ARGUMENTS}"),
-    ],
-)
-def test_a_models_small_slips_are_understood(name, markup):
-    got = read(BY_NAME[name], BY_NAME[name].reply("Hm", (markup,)))
-
-    assert (got.text, got.calls) == ("", WEATHER)
-
-
-def test_a_forced_call_in_mistrals_older_format_has_no_marker():
-    markup = f'[{{"name": "weather", "arguments": {ARGUMENTS}}}]'
-    family = BY_NAME["mistral+[ARGS]"]
-
-    assert read(family, markup, tool_choice="required").calls == WEATHER
-    assert read(family, markup).text == markup
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        *('{"a": oops}', '{"a": 1,}', '{"a": NaN}', '{"a": 01}', "{'a': 1}", '{"a": "\n"}', "[1]"),
-        *('{"a": "\\ud800"}', '{"a": "\\x"}', '{"a": 1}}', '{"a": 1', '"{"', "null", ""),
-        '{"a": ' + "[" * 110,
-    ],
-)
-def test_arguments_must_be_a_json_object(arguments):
-    markup = HERMES.wrap([("weather", arguments)])
-    got = read(HERMES, HERMES.reply("Hm", (markup,), CALLS[:1]))
-
-    assert (got.text, got.calls) == (markup, CALLS[:1])
-
-
-@pytest.mark.parametrize("rest", ["\n", "</parameter>oops<parameter=days>1</parameter>"])
-def test_a_value_that_is_not_closed_well_swallows_nothing(rest):
-    markup = QWEN.wrap([("weather", f"<parameter=city>\nRome{rest}")])
-    got = read(QWEN, QWEN.reply("Hm", (markup,), " And: ", CALLS[:1]))
-
-    assert (got.text, got.calls) == (markup + " And: ", CALLS[:1])
-
-
-@each_family
-def test_an_argument_may_quote_whole_calls(family):
-    quoted = family.calls(WEATHER * 2)
-    calls = [("clock", {"city": f"Write {quoted} for both.", "days": 1})]
-    if family.tool_parser == "gemma4":  # Its quote mark has no escape.
-        calls[0][1]["city"] = family.calls([("weather", {"days": 1})])
-
-    assert read(family, family.reply("Hm", calls)).calls == calls
-
-
-@pytest.mark.parametrize(
-    ("written", "value"),
-    [
-        ("'it's, \"so\")'", 'it\'s, "so")'),
-        (
-            r"'a\nb\\ \' \d \x41\u00e9\ud83d\ude42\U0001f642 C:\users'",
-            "a\nb\\ ' \\d Aé🙂🙂 C:\\users",
-        ),
-        (
-            "[(1, -2.5e3), {'a': None, \"b\": true}, False,]",
-            [[1, -2500], {"a": None, "b": True}, False],
-        ),
-    ],
-)
-def test_pythons_literals_become_json(written, value):
-    family = BY_NAME["lfm2+qwen3"]
-    markup = family.wrap([("weather", f"city={written}, days=1")])
-
-    assert read(family, family.reply("Hm", (markup,))).calls == [
-        ("weather", {"city": value, "days": 1})
-    ]
-
-
-@pytest.mark.parametrize("written", ["open('x')", "1 + 1", "NaN", "'\\ud800'", "{1}", "[" * 200])
-def test_any_other_python_is_text(written):
-    family = BY_NAME["lfm2+qwen3"]
-    got = read(family, family.reply("Hm", (family.wrap([("weather", f"city={written}")]),)))
-
-    assert got.calls == [] and written in got.text
-
-
-def test_a_list_that_is_printed_as_in_python_is_a_list_only_where_the_schema_says_so():
-    plan = [{"at": "noon", "late": True}]
-    markup = QWEN.calls([("clock", {"plan": str(plan), "city": str(plan)})])
-
-    assert read(QWEN, QWEN.reply("Hm", (markup,))).calls == [
-        ("clock", {"plan": plan, "city": str(plan)})
-    ]
-
-
-def test_other_json_is_text_to_llama():
-    text = 'See {"name": "Bob", "parameters": {}}, {"name": "weather"} and {"type": "object"}.'
-
-    assert read(BY_NAME["llama3_json"], text).text == text
-
-
 @pytest.mark.parametrize("family", [f for f in FAMILIES if f.reasoning_parser], ids=str)
 def test_the_thought_is_found_and_counted_whoever_opens_it(family):
     opener = family.think.partition("%s")[0]
@@ -408,44 +202,6 @@ def test_harmony_without_a_header_is_text():
 
 
 @each_family
-@pytest.mark.parametrize("keep", [False, True])
-def test_stop_strings_apply_to_the_text_alone(family, keep):
-    calls = [("weather", {"city": "9.8"})]
-    text = family.reply("Is 9.8 more?", calls, "It is 9.8, I think.", calls)
-    got = read(family, text, stop=["never", "9.8"], include_stop_str_in_output=keep)
-
-    assert got.thought == ("Is 9.8 more?" if family.reasoning_parser else "")
-    assert (got.text, got.calls, got.stop) == ("It is " + "9.8" * keep, calls, "9.8")
-
-
-def test_stop_strings_cut_the_text_where_a_search_of_it_would():
-    rng = random.Random(0)
-    for _ in range(300):
-        text = "a" + "".join(rng.choices("ab <\n", k=rng.randint(0, 30)))
-        stops = ["".join(rng.choices("ab <\n", k=rng.randint(1, 4))) for _ in range(2)]
-        keep = rng.random() < 0.5
-        got = read(HERMES, HERMES.reply(text, text), stop=stops, include_stop_str_in_output=keep)
-
-        stop = min((s for s in stops if s in text), key=lambda s: text.find(s) + len(s), default="")
-        answer = text[: text.find(stop) + len(stop) * keep] if stop else text
-        assert (got.thought, got.text, got.stop) == (text, answer, stop or None)
-
-
-def test_the_line_breaks_after_a_thought_stop_nothing():
-    text = HERMES.reply("Hm\n", "\n\nOne.\nTwo.")
-
-    assert read(HERMES, text, stop=["\n"]).text == "One."
-    assert read(HERMES, text, stop=["Two"]).text == "\n\nOne.\n"
-
-
-@pytest.mark.parametrize(("least", "text"), [(0, ""), (1, "\n1"), (3, "\n1\n2")])
-def test_stop_strings_wait_for_min_tokens(least, text):
-    ids = [token for letter in "\n1\n2\n3" for token in tokenizer().encode(letter)]
-
-    assert read(HERMES, ids, thinking=False, stop=["\n"], min_tokens=least).text == text
-
-
-@each_family
 def test_no_text_is_scanned_twice_whatever_the_model_writes(family):
     """Counts the characters that the patterns are shown, so it needs no clock."""
     begun = family.calls([("weather", {"city": "§"})]).partition("§")[0]
@@ -465,68 +221,3 @@ def test_no_text_is_scanned_twice_whatever_the_model_writes(family):
                 read(family, family.reply("", (before + piece * (1500 // len(piece)),)))
 
     assert 0 < max(shown) < 400
-
-
-@pytest.mark.parametrize("family", [PYTHONIC, STEP], ids=str)
-def test_another_format_is_read_by_vllms_parser_under_the_same_rules(family):
-    calls = [CALLS[0], LONG]
-    ids = tokenizer().encode(family.reply("Is 9.8 more?", calls))
-    got, cut = read(family, ids, stop=["9.8", "way"]), read(family, ids, cut=len(ids) - 20)
-    unknown = family.calls([("example", {"days": 1})])
-    refused = read(family, family.reply("Hm", (unknown,)))
-
-    assert (got.text, got.calls, got.finish) == ("", calls, "tool_calls")
-    assert len([delta for delta in got.early if "tool_calls" in delta]) > 10
-    assert (cut.text, cut.calls, len(cut.cut), cut.finish) == ("", calls[:1], 1, "length")
-    assert (refused.text, refused.calls) == (unknown, [])
-
-
-@pytest.mark.parametrize(
-    ("choice", "text"),
-    [
-        ("required", f'[{{"name": "weather", "parameters": {ARGUMENTS}}}]'),
-        ({"type": "function", "function": {"name": "weather"}}, ARGUMENTS),
-    ],
-)
-@pytest.mark.parametrize("family", [PYTHONIC, BY_NAME["lfm2+qwen3"]], ids=str)
-def test_a_call_that_vllm_forces_as_bare_json(family, choice, text):
-    got = read(family, family.reply("Hm", text), tool_choice=choice)
-
-    assert (got.text, got.calls) == ("", WEATHER)
-
-
-def test_another_parser_is_fed_ever_less_often(monkeypatch):
-    monkeypatch.setattr(stock, "_FEEDS", 8)
-    stock_class, text = setup(PYTHONIC)[1], "Hello there. " * 300
-    with mock.patch.object(
-        stock_class, "parse_delta", autospec=True, side_effect=stock_class.parse_delta
-    ) as fed:
-        assert read(PYTHONIC, text).text == text
-
-    assert 8 < fed.call_count < 60
-
-
-@pytest.mark.full
-def test_every_parser_of_vllms_passes_text_on_and_logs_none_of_it(caplog):
-    logging.getLogger("vllm").addHandler(caplog.handler)
-    others = [Family(name, None, "") for name in ToolParserManager.list_registered()]
-    others += [Family("hermes", name, "") for name in ReasoningParserManager.list_registered()]
-    tried = 0
-    try:
-        for family in others:
-            try:
-                start(family)
-            except Exception:
-                continue  # It needs its own model's tokenizer.
-            if family.harmony or family.reasoning_parser == "openai_gptoss":
-                continue
-            tried += 1
-            got = read(family, "Plain words.")
-            assert (got.thought + got.text).endswith("Plain words."), family
-            for written in FAMILIES:
-                read(family, written.broken({"city": "secret"}))
-    finally:
-        logging.getLogger("vllm").removeHandler(caplog.handler)
-
-    assert tried > 60
-    assert "secret" not in caplog.text and "Traceback" not in caplog.text
