@@ -39,13 +39,14 @@ NGRAMS = {"method": "ngram_gpu", "prompt_lookup_min": 1, "prompt_lookup_max": 5}
 NGRAMS |= {"num_speculative_tokens": 7}
 NGRAMS |= {"num_speculative_tokens_per_batch_size": [[1, 32, 7], [33, 1024, 3]]}
 DRAFTING = f"{STOCK} --speculative-config '{json.dumps(NGRAMS)}'"
-# Each server's command, and the GiB of its cache: they share the card.
 SERVERS = {
-    "galley": ("galley", 18),
-    "off": ("galley --drafts off", 18),
-    "stock": (STOCK, 25),
-    "ngrams": (f"{DRAFTING} --max-cudagraph-capture-size 1024", 25),
+    "galley": "galley",
+    "off": "galley --drafts off",
+    "stock": STOCK,
+    "ngrams": f"{DRAFTING} --max-cudagraph-capture-size 1024",
 }
+# The servers share the card, and divide this much of it between their caches.
+CACHE_BYTES = 84 << 30
 UNCHECKED = {"check_text": False}
 
 
@@ -66,18 +67,18 @@ ARMS = {
     "scan": Arm("scans with no text layer", "galley", lambda each: as_document(each.scan)),
     "unchecked": Arm("PDFs, checks off", "galley", unchecked),
     "wrong": Arm("PDFs with another page's layer, checks off", "galley", unchecked, shift=1),
-    "off": Arm("PDFs, checks off, `--drafts off`", "off", unchecked, alone=True),
+    "off": Arm("PDFs, checks off, `--drafts off`", "off", unchecked),
     "stock": Arm("`vllm serve`, tuned", "stock", as_picture, alone=True),
-    "ngrams": Arm("the same with its n-gram drafts", "ngrams", as_picture, alone=True),
+    "ngrams": Arm("`vllm serve`, tuned, with its n-gram drafts", "ngrams", as_picture, alone=True),
 }
 
 
 def start(
     name: str, model: Path, options: argparse.Namespace, env: dict[str, str], logs: Path
 ) -> contextlib.AbstractContextManager[serving.Server]:
-    line, gib = SERVERS[name]
-    program, *own = shlex.split(line)
-    flags = ["--kv-cache-memory-bytes", str(gib << 30), "--gpu-memory-utilization", "0.05"]
+    program, *own = shlex.split(SERVERS[name])
+    cache = CACHE_BYTES // len({ARMS[arm].server for arm in options.arms})
+    flags = ["--kv-cache-memory-bytes", str(cache), "--gpu-memory-utilization", "0.05"]
     flags += ["--max-num-seqs", str(options.at_once), *own, *options.flags]
     run, env = (serving.serve, env) if program == "galley" else (serving.stock, env | STOCK_ENV)
     return run(model, *flags, env=env, wait=False, log=logs / f"{name}.log")
@@ -144,7 +145,7 @@ def table(runs: dict[str, list[dict[str, float]]]) -> list[results.Row]:
         ("tokens a step", max, None),
     ):
         own = {n: [run[column] for run in each] for n, each in runs.items() if column in each[0]}
-        peers = [own[name] for name in own if SERVERS[ARMS[name].server][0].startswith("vllm")]
+        peers = [own[name] for name in own if SERVERS[ARMS[name].server].startswith("vllm")]
         for name, values in own.items():
             rows[name][column] = spread(values)
             if ratio and peers:

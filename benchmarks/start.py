@@ -159,7 +159,8 @@ def run(args: argparse.Namespace, scratch: Path, recorder: results.Recorder) -> 
                 if with_speed and (turn, caches) == (args.rounds - 1, kinds[-1]):
                     warm.append(server)
                     kept.push(stack.pop_all())
-        recorder.save("ocr" if args.ocr else "text", start_rows(starts))
+            if line == lines[-1]:  # Starts are slow, so a run that is cut off keeps what it has.
+                recorder.save("ocr" if args.ocr else "text", start_rows(starts))
         if with_speed:
             recorder.save("speed", [speed_row(warm, streams, args) for streams in args.streams])
 
