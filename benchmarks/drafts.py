@@ -8,7 +8,7 @@ import functools
 import time
 from contextlib import ExitStack
 
-from benchmarks.timing import alternating, exclusive, versus
+from benchmarks.timing import alternating, exclusive, settle, versus
 from support import results
 from support.drafts import predict
 from support.serving import SMOLLM, Server, serve
@@ -85,6 +85,7 @@ def chat(servers: dict[str, Server], rounds: int) -> list[results.Row]:
     texts: dict[str, list[str]] = {}
 
     def tokens_a_second(bodies: list[dict], arm: str) -> float:
+        settle()
         began = time.perf_counter()
         post = functools.partial(servers[arm].http.post, "/v1/chat/completions")
         replies = [post(json=body).raise_for_status().json() for body in bodies]
