@@ -11,7 +11,7 @@ STOCK = "`vllm serve`"
 
 
 def headlines(files: dict[str, list[Run]]) -> list[Row]:
-    """Only served work belongs here, against stock vLLM at its best settings."""
+    """Only served work belongs here. The peer is stock vLLM, unless the row names another."""
 
     def part(name: str, wanted: str) -> tuple[list[Row], str]:
         (run,) = (run for run in files[name] if wanted in run["parts"])
@@ -32,6 +32,19 @@ def headlines(files: dict[str, list[Run]]) -> list[Row]:
         title = f"[DeepSeek-OCR](docs/results.md#deepseek-ocr), {what}"
         return title, f"{column(ours, name)} against {peers}", f"{ocr_on}; forced text"
 
+    def start(what: str, name: str, anchor: str) -> tuple[str, str, str]:
+        rows, where = part("start", name)
+        ours, theirs = ([row for row in rows if row["server"] == s] for s in ("Galley", STOCK))
+        caches, seconds = column(ours, "caches", " and "), "to the first token, s"
+        return (
+            f"[{what}](docs/results.md#{anchor}), seconds to the first token, {caches}",
+            f"{column(ours, seconds, ' and ')} against {column(theirs, seconds, ' and ')}",
+            f"{where}; default flags",
+        )
+
+    steps, steps_on = part("lookup_engine", "steps")
+    decoding, _ = part("lookup_engine", "time")
+    chat, chat_on = part("drafts", "chat")
     mtp, mtp_on = part("mtp", "same")
     mtp = [row for row in mtp if not row.get("temperature")]
     schema, schema_on = part("throughput", "schema")
@@ -42,6 +55,19 @@ def headlines(files: dict[str, list[Run]]) -> list[Row]:
         ocr("born-digital PDFs, pages a second", pdfs, "pages a second"),
         ocr("seconds for one such page alone", pdfs, "one page alone, s"),
         ocr("scans, pages a second", scans, "pages a second"),
+        (
+            "[granite-docling](docs/results.md#drafts-on-real-pages), real pages",
+            f"{column(steps, 'tokens a step')} tokens a step; {column(decoding, 'ratio')} of the "
+            "decoding time with `--drafts off`",
+            f"{steps_on}; real weights",
+        ),
+        (
+            "[A file with an edit](docs/results.md#drafts-in-chat), and `prediction`",
+            f"{column(chat[-1:], 'ratio')} times the tokens a second with `--drafts off`",
+            f"{chat_on}; real weights",
+        ),
+        start("SmolLM2's start", "text", "the-start"),
+        start("DeepSeek-OCR's start", "ocr", "deepseek-ocrs-start"),
         (
             f"[MTP](docs/results.md#mtp), tokens a second at {column(mtp, 'streams')} streams",
             f"{column(mtp, 'ratio')} times",
