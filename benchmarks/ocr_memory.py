@@ -81,7 +81,7 @@ def main() -> None:
     )
     parser.add_argument("--model", help="an OCR model to serve instead")
     parser.add_argument("--scripted", action="store_true", help="run no engine")
-    parser.add_argument("--pages", type=int, nargs=2, default=(100, 1000), metavar="N")
+    parser.add_argument("--pages", type=int, nargs=2, default=(300, 1000), metavar="N")
     parser.add_argument("--tokens", type=int, default=800, help="the most that a page may take")
     parser.add_argument("--log", type=Path, help="keep the server's output in this file")
     free = ["scripted", "log"]
