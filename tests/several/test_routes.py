@@ -2,13 +2,14 @@
 
 import json
 import socket
+import ssl
 
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.serving import eventually
-from tests.several.conftest import CHAT, EMBED, KEY, OCR, ORIGIN, OTHER_KEY, in_flight
+from tests.several.conftest import CHAT, EMBED, KEY, OCR, ORIGIN, OTHER_KEY, fakes, in_flight
 
 ROUTE = "/v1/completions"
 
@@ -205,3 +206,14 @@ def test_a_job_names_its_model_itself_or_in_its_requests(server):
     assert error_of(create(model=EMBED)) == (400, "wrong_model_kind")
     assert create(endpoint="/v1/none").json()["error"]["param"] == "endpoint"
     assert create(requests=[], input_files=["file-0"]).status_code == 404
+
+
+def test_tls_ends_at_the_front(tmp_path, pem):
+    with fakes(tmp_path, CHAT, EMBED, "--ssl-certfile", pem) as server:
+        url, name = server.url.replace("http:", "https:"), {"sni_hostname": "files.test"}
+        with httpx.Client(base_url=url, verify=ssl.create_default_context(cafile=pem)) as client:
+            eventually(lambda: client.get("/health/models", extensions=name).is_success)
+            replies = [
+                client.post(route, json={}, extensions=name) for route in (ROUTE, "/v1/embeddings")
+            ]
+    assert [reply.json()["model"] for reply in replies] == [CHAT, EMBED]

@@ -20,6 +20,7 @@ from vllm.transformers_utils.processors.deepseek_ocr import count_tiles
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from galley.kernels.bicubic_resize import reference
+from galley.server.documents import encoding
 from galley.server.engine.features.deepseek_ocr import frontend, pixels, processor
 from galley.server.engine.features.deepseek_ocr.encoder import normalise
 from galley.server.engine.features.deepseek_ocr.model import cut
@@ -87,6 +88,18 @@ def test_pixels_are_the_authors_bit_for_bit(size, mode, crops, resize, monkeypat
         assert torch.equal(tiles, expected["images_crop"])
     else:
         assert len(sheet) == 0
+
+
+@pytest.mark.parametrize("size", [(701, 455), (3, 400), (70_000, 3)])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_drawn_page_reaches_the_engine_as_its_file_would(size, mode, on_gpu, monkeypatch):
+    monkeypatch.setattr(processor, "uses_kernels", lambda _: on_gpu)
+    image = noise(*size).convert(mode).convert("RGB")
+    drawn, file = (process([page]) for page in (encoding.pixels(image, size), image))
+    assert counts(drawn) == counts(file)
+    sent = (result["mm_kwargs"]["image"][0].get_data() for result in (drawn, file))
+    torch.testing.assert_close(*sent, atol=0, rtol=0)
 
 
 def test_the_frontend_and_the_worker_resize_a_tall_image_alike():
