@@ -29,11 +29,13 @@ class Cpu(Feature):
         _choose_dtype(launch)
         _avoid_rotary_kernel(launch)
         _share_cores(launch)
-        fused = ours and launch.settings.kernels
-        launch.enable(self.name, eager=launch.args.enforce_eager, fused=fused)
+        kernels = launch.settings.kernels
+        launch.enable(
+            self.name, eager=launch.args.enforce_eager, fused=ours and kernels, top_p=kernels
+        )
 
     def install_worker(self, options: Options) -> None:
-        from . import eager, fixes
+        from . import eager, fixes, top_p
 
         fixes.install()
         if options["eager"]:
@@ -41,6 +43,8 @@ class Cpu(Feature):
             torch._dynamo.config.disable = True
         if options["fused"]:
             eager.install()
+        if options["top_p"]:
+            top_p.install()
 
     def report(self, worker: Any, options: Options) -> dict[str, Any]:
         from . import fixes

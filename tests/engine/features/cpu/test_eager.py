@@ -33,7 +33,7 @@ def test_the_model_is_compiled_only_on_request(model, monkeypatch, flags, is_eag
     launch = decide(model, *flags, runner="V1")
 
     assert launch.args.enforce_eager == is_eager
-    assert launch.plugins["cpu"] == {"eager": is_eager, "fused": fused}
+    assert launch.plugins["cpu"] == {"eager": is_eager, "fused": fused, "top_p": "off" not in flags}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
