@@ -20,6 +20,7 @@ Kind = Literal[
     "download",  # how far it is; empty once it is over
     "reveal",  # show what was kept back, and hold no more
     "end",  # the start is over: forget what was kept back
+    "stop",  # the engine is about to stop: if the start was quiet, hold again
 ]
 
 

@@ -102,6 +102,8 @@ class Primary:
 
     def stop(self, engine: "RunningEngine | None", *, failed: bool) -> None:
         self._secondaries.stop(failed=failed)
+        if not failed:
+            cues.send("stop")
         # A frozen engine would not answer a request to stop.
         timeout = 0.0 if failed else STOP_SECONDS
         if engine is not None:

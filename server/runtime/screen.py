@@ -1,4 +1,4 @@
-"""What the operator sees of the log while the server starts, as the cues direct.
+"""What the operator sees of the log while the server starts and stops, as the cues direct.
 
 A terminal has one line for the running phase, which is redrawn. A file gets a line for each phase.
 """
@@ -33,7 +33,7 @@ class Screen:
         self._write = write
         self._terminal = terminal and os.environ.get("TERM") != "dumb"
         self._formatter: logging.Formatter = logs.TextFormatter()
-        self._holding = self._brief = self._drawn = self._repeated = False
+        self._quiet = self._holding = self._brief = self._drawn = self._repeated = False
         self._held: deque[tuple[int, str]] = deque(maxlen=MAX_HELD)
         self._seen: set[str] = set()
         self._phase = self._download = ""
@@ -72,7 +72,10 @@ class Screen:
         if kind == "format" and text == "json":
             self._formatter, self._terminal = logs.JsonFormatter(), False
         elif kind == "hold":
-            self._holding, self._brief = True, text == "brief"
+            self._quiet = self._holding = True
+            self._brief = text == "brief"
+        elif kind == "stop":
+            self._holding = self._quiet
         elif kind == "show":
             self._show_once(text)
         elif kind == "download":
@@ -85,6 +88,7 @@ class Screen:
         elif kind in ("reveal", "end"):
             self._show(1, "")
             self._holding = False
+            self._quiet &= kind == "end"
             self._phase = self._phase if kind == "reveal" else ""
             for target, lines in self._held if kind == "reveal" else ():
                 self._show(target, lines)

@@ -19,7 +19,7 @@ from galley.server.core import cues, logs
 from galley.server.runtime.supervisor import supervise
 
 def serve():
-    ending, style = sys.argv[1:]
+    ending, style, *stop = sys.argv[1:]
     logs.configure(style)
     cues.send("format", style)
     cues.send("hold")
@@ -40,6 +40,11 @@ def serve():
     vllm.warning("Casting to float16.\\nSee --dtype.")
     vllm.info("later \\x1ehold ")
     print("native")
+    if stop:
+        cues.send("stop")
+        vllm.info("tearing down")
+        vllm.warning("A worker had to be killed.")
+        return int(stop[0])
     return 0
 
 sys.exit(supervise(serve))
@@ -47,9 +52,9 @@ sys.exit(supervise(serve))
 CHATTER = ("chatter", "Enforce eager", "a library's own", "a bar")
 
 
-def run(ending, style="text", stdout=subprocess.PIPE):
+def run(ending, style="text", *stop, stdout=subprocess.PIPE):
     env = {name: value for name, value in os.environ.items() if "VLLM_" not in name}
-    command = [sys.executable, "-uc", PROGRAM, ending, style]
+    command = [sys.executable, "-uc", PROGRAM, ending, style, *stop]
     options = {"stdout": stdout, "stderr": subprocess.STDOUT, "env": env | {"TERM": "xterm"}}
     return subprocess.run(command, text=True, timeout=60, **options).stdout
 
@@ -78,6 +83,16 @@ def test_a_failed_start_shows_what_was_kept_back(ending):
 
     assert [words for words in CHATTER if words in log] == list(CHATTER)
     assert cues.MARK not in log
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "shown"), [("end", "0", False), ("end", "1", True), ("reveal", "0", True)]
+)
+def test_a_good_stop_after_a_quiet_start_shows_only_warnings(ending, code, shown):
+    log = run(ending, "text", code)
+
+    assert "A worker had to be killed." in log
+    assert ("tearing down" in log) == shown
 
 
 def test_a_terminal_has_one_line_for_the_phase_which_the_summary_replaces():
