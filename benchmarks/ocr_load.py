@@ -12,7 +12,6 @@ from pathlib import Path
 import aiohttp
 import pypdfium2
 
-from galley.server.documents import jobs
 from support import serving
 from support.ocr import chat, pages, transcripts
 
@@ -38,17 +37,21 @@ class Request:
     tokens: int
 
 
-def is_whole(path: Path) -> bool:
-    """Galley reads a very long page in parts, and there is no text to force for those."""
-    return len(jobs.prepare(jobs.PageRef(path, 0, DPI, 10**8), layer=False).parts) == 1
+def samples(folder: Path) -> list[Sample]:
+    """Of the pages that `benchmarks.ocr_corpus` made, those that granite-docling read through."""
+    found = []
+    for path in sorted(folder.glob("*.json")):
+        (choice,) = json.loads(path.read_text(encoding="utf-8"))["choices"]
+        text = transcripts.grounded(choice["message"]["content"])
+        if choice["finish_reason"] == "stop" and "<table></table>" not in text:
+            found.append(_sample(path.with_suffix(".pdf"), text))
+    return found
 
 
-def read(path: Path) -> Sample:
-    """The page at `path`, and granite-docling's reply in the `.doctags` file beside it."""
+def _sample(path: Path, text: str) -> Sample:
     with pypdfium2.PdfDocument(path) as document:
         drawn, scanned = (document[0].render(scale=dpi / 72).to_pil() for dpi in (DPI, SCAN_DPI))
     scan = pages.saved(scanned.convert("L"), "PDF", resolution=SCAN_DPI)
-    text = transcripts.grounded(path.with_suffix(".doctags").read_text(encoding="utf-8"))
     return Sample(path.read_bytes(), scan, chat.image(drawn.convert("RGB")), text)
 
 

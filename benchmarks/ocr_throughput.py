@@ -2,10 +2,10 @@
 
     python -m benchmarks.ocr_throughput PAGES TOKENIZER [options] [-- FLAGS FOR EVERY ENGINE]
 
-PAGES is a folder of one-page PDFs, each with granite-docling's reply in a `.doctags` file beside
-it. TOKENIZER is DeepSeek-V3's tokenizer.json. The weights are random and of DeepSeek-OCR's size, so
-every server is forced through its logits to write that reply, in DeepSeek-OCR's format. Galley gets
-the files on /v1/ocr; vLLM gets pictures that are already drawn.
+PAGES is a folder of pages and granite-docling's replies, from benchmarks.ocr_corpus. TOKENIZER is
+DeepSeek-V3's tokenizer.json. The weights are random and of DeepSeek-OCR's size, so every server is
+forced through its logits to write that reply, in DeepSeek-OCR's format. Galley gets the files on
+/v1/ocr; vLLM gets pictures that are already drawn.
 """
 
 import argparse
@@ -23,8 +23,8 @@ from typing import NamedTuple
 
 from vllm.third_party import pynvml
 
-from benchmarks import ocr_floors
-from benchmarks.ocr_load import Load, Request, Sample, as_document, as_picture, is_whole, read
+from benchmarks import ocr_floors, ocr_load
+from benchmarks.ocr_load import Load, Request, Sample, as_document, as_picture
 from benchmarks.timing import alternating, exclusive, spread
 from support import results, serving
 from support.ocr import checkpoint, forced, transcripts
@@ -99,7 +99,7 @@ def prepare(
     model = checkpoint.write("deepseek-ocr", scratch / "deepseek-ocr")
     tokenizer = transcripts.ocr_tokenizer(options.tokenizer)
     tokenizer.save(str(model / "tokenizer.json"))
-    samples = [read(path) for path in sorted(options.folder.glob("*.pdf")) if is_whole(path)]
+    samples = ocr_load.samples(options.folder)
     print(f"{len(samples)} pages", flush=True)
     scripts = [tokenizer.encode(each.text, add_special_tokens=False).ids for each in samples]
     requests = {name: [] for name in options.arms}
