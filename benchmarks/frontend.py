@@ -68,9 +68,10 @@ def small_requests(clients: int, count: int) -> Load:
 
 
 def api_processes(server: Server) -> set[psutil.Process]:
-    """Galley's supervisor and acceptor count too."""
-    acceptors = (child for child in server.descendants() if acceptor.__file__ in child.cmdline())
-    return {server.frontend(), psutil.Process(server.process.pid), *acceptors}
+    """Galley's supervisor and acceptor count too, and so do the servers behind its front."""
+    marks = {acceptor.__file__, "--uds"}
+    others = (child for child in server.descendants() if marks.intersection(child.cmdline()))
+    return {server.frontend(), psutil.Process(server.process.pid), *others}
 
 
 async def cpu_microseconds(server: Server, load: Load) -> float:

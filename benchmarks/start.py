@@ -41,6 +41,11 @@ CACHES = ("XDG_CACHE_HOME", "TMPDIR", "TRITON_HOME", "CUDA_CACHE_PATH", "FLASHIN
 OVERRIDES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 # Without it, vLLM's DeepSeek-OCR does not start.
 STOCK_OCR = {"TRITON_ALLOW_NON_CONSTEXPR_GLOBALS": "1"}
+SAMPLING = {
+    "greedy": {},
+    "each server's default": {"temperature": None},
+    "temperature 0.8, `top_p` 0.9": {"temperature": 0.8, "top_p": 0.9},
+}
 
 
 @dataclass
@@ -119,19 +124,24 @@ def median_interval(values: list[float]) -> str:
     return f"{ordered[outside - 1]:.2f} to {ordered[-outside]:.2f}"
 
 
-def speed_row(servers: list[serving.Server], streams: int, args: argparse.Namespace) -> results.Row:
-    numbers = {server: itertools.count() for server in servers}
+def speed_row(
+    servers: list[serving.Server], sampling: str, streams: int, args: argparse.Namespace
+) -> results.Row:
+    first = 1000 * list(SAMPLING).index(sampling)
+    numbers = {server: itertools.count(first) for server in servers}
 
     def rate(server: serving.Server) -> float:
         # A new start for each prompt keeps it out of the prefix cache.
         prompts = [f"{streams}.{next(numbers[server])}: {QUESTION}" for _ in range(streams)]
         settle()
-        return uvloop.run(tokens_a_second(server, prompts, args.tokens, {}))
+        return uvloop.run(tokens_a_second(server, prompts, args.tokens, SAMPLING[sampling]))
 
     alternating(servers, 1, rate)  # Warms up.
     ours, theirs = alternating(servers, args.speed_rounds, rate).values()
     interval = median_interval([one / other for one, other in zip(ours, theirs, strict=True)])
-    return {"streams": streams} | versus(ours, theirs) | {"95 % interval of the median": interval}
+    row = {"sampling": sampling, "streams": streams} | versus(ours, theirs)
+    print(row, flush=True)
+    return row | {"95 % interval of the median": interval}
 
 
 def run(args: argparse.Namespace, scratch: Path, recorder: results.Recorder) -> None:
@@ -162,7 +172,8 @@ def run(args: argparse.Namespace, scratch: Path, recorder: results.Recorder) -> 
             if line == lines[-1]:  # Starts are slow, so a run that is cut off keeps what it has.
                 recorder.save("ocr" if args.ocr else "text", start_rows(starts))
         if with_speed:
-            recorder.save("speed", [speed_row(warm, streams, args) for streams in args.streams])
+            loads = itertools.product(SAMPLING, args.streams)
+            recorder.save("speed", [speed_row(warm, *load, args) for load in loads])
 
 
 def main() -> None:
@@ -175,7 +186,7 @@ def main() -> None:
     parser.add_argument("--caches", choices=("both", "cold"), default="both")
     parser.add_argument("--rounds", type=int, default=1, help="of the starts")
     parser.add_argument("--speed-rounds", type=int, default=20, help="0 on a GPU")
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 32])
     parser.add_argument("--tokens", type=int, default=32, help="in each reply")
     parser.add_argument("--logs", type=Path, help="a folder to keep the servers' logs in")
     args, recorder = results.parse("start", parser, free=["ocr", "logs"], flags="every server")
