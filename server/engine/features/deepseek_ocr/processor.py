@@ -19,6 +19,7 @@ from vllm.platforms import current_platform
 
 from galley.recipes.schema import MIN_CROPS
 from galley.server.engine.base.feature import Options, enabled
+from galley.server.engine.base.images import TakesArrays
 
 from . import pixels
 from .modes import MODES, OCR2_MODES, Layout, Mode, lay_out
@@ -30,9 +31,8 @@ def uses_kernels(options: Options) -> bool:
     return bool(options["kernels"] and current_platform.is_cuda())
 
 
-class Info(BaseProcessingInfo):
+class Info(BaseProcessingInfo, TakesArrays):
     modes: ClassVar[Mapping[str, Mode]] = MODES
-    takes_arrays = True
 
     @cached_property
     def options(self) -> Options:

@@ -7,15 +7,16 @@ from galley.recipes import Ocr
 from galley.server.core.errors import invalid
 from galley.server.core.images import from_pixels
 from galley.server.core.types import Pixels
+from galley.server.engine.base.images import TakesArrays
 from galley.server.engine.serving import threads
 
 Message = dict[str, Any]
 
 
 async def showing(pixels: Pixels, renderer: Any) -> list[Message]:
-    """A conversation of one picture. A processor of ours may take the array without a copy."""
+    """A conversation of one picture."""
     image: Any = pixels
-    if not getattr(renderer.get_mm_processor().info, "takes_arrays", False):
+    if not isinstance(renderer.get_mm_processor().info, TakesArrays):
         image = await threads.run(from_pixels, pixels)
     return [{"role": "user", "content": [{"type": "image_pil", "image_pil": image}]}]
 
