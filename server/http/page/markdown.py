@@ -13,60 +13,10 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline
 
 _TAGS = frozenset(
-    [
-        "p",
-        "h1",
-        "h2",
-        "h3",
-        "h4",
-        "h5",
-        "h6",
-        "ul",
-        "ol",
-        "li",
-        "blockquote",
-        "pre",
-        "code",
-        "hr",
-        "br",
-        "a",
-        "img",
-        "b",
-        "i",
-        "u",
-        "s",
-        "em",
-        "strong",
-        "sub",
-        "sup",
-        "table",
-        "caption",
-        "thead",
-        "tbody",
-        "tr",
-        "th",
-        "td",
-        "math",
-        "mrow",
-        "mi",
-        "mn",
-        "mo",
-        "mtext",
-        "mspace",
-        "mfrac",
-        "msqrt",
-        "mroot",
-        "msub",
-        "msup",
-        "msubsup",
-        "munder",
-        "mover",
-        "munderover",
-        "mstyle",
-        "mtable",
-        "mtr",
-        "mtd",
-    ]
+    """p h1 h2 h3 h4 h5 h6 ul ol li blockquote pre code hr br a img b i u s em strong sub sup
+    table caption thead tbody tr th td
+    math mrow mi mn mo mtext mspace mfrac msqrt mroot msub msup msubsup munder mover munderover
+    mstyle mtable mtr mtd""".split()  # noqa: SIM905
 )
 _EMPTY = ("br", "hr", "img")
 _NUMBER = re.compile(r"\d{1,9}")
