@@ -13,8 +13,9 @@ class Costs(NamedTuple):
     free_tokens: int = 0  # draft tokens that fit into the wait for the weights
 
 
-# SmolLM2 on one core has a step of about 25 tokens. This errs on the side of short drafts.
-CPU = Costs(step=12, request=1, token=1)
+# SmolLM2 on one core has a step of about 25 tokens, and 2 more with any draft. This errs on the
+# side of short drafts.
+CPU = Costs(step=12, request=1, token=1, verifying_step=1)
 
 # What an H200 does in a microsecond. Slower cards lose about as much in both.
 _OPERATIONS, _BYTES = 500e6, 3.5e6

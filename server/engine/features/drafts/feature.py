@@ -64,10 +64,10 @@ class LookupDrafts(Feature):
             logging.getLogger(name).addFilter(lambda r: not str(r.msg).startswith(_FALSE_ALARMS))
 
     def install_worker(self, options: Options) -> None:
-        from . import graphs, v1_seeds, v2
+        from . import graphs, v1_verify, v2
 
         if not options["v2"]:
-            v1_seeds.Seeds().install()
+            v1_verify.Verifier().install()
             return
         v2.Worker(with_mtp=options["with_mtp"]).install()
         if not options["with_mtp"]:

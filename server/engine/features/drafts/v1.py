@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.outputs import DraftTokenIds
 
 from galley.kernels.lookup_draft import CERTAIN, NONE, STATE_WIDTH
@@ -16,6 +17,7 @@ from galley.kernels.lookup_draft.reference import Draft, draft_one
 from galley.server.engine.base.patching import wrap
 from galley.server.engine.features.drafts import costs, lengths, references
 from galley.server.engine.features.drafts.ledger import Ledger
+from galley.server.engine.features.drafts.tracks import Rows
 
 PROPOSER = f"{__name__}.NoProposer"
 # The weight that the record of a request's chances keeps from one step to the next.
@@ -46,6 +48,11 @@ class Reader:
     accepted: float = 0.0
     last: Draft = field(default_factory=lambda: Draft([], [], []))
 
+    @property
+    def trust(self) -> float:
+        """A high temperature, or a misleading reference, makes the chances too hopeful."""
+        return min((self.accepted + 1) / (self.expected + 1), 1)
+
     def draft(self, all_tokens: Any, length: int, floor: float) -> Draft:
         """Up to `length` tokens, each with a chance of at least `floor`."""
         new = np.array(all_tokens[len(self.tokens) :], np.int32)
@@ -54,21 +61,40 @@ class Reader:
         hits = next((n for n, (a, b) in pairs if a != b), min(len(new), len(self.last.tokens)))
         self.accepted = self.accepted * MEMORY + hits
         self.expected = self.expected * MEMORY + sum(self.last.chances) / CERTAIN
-        # A high temperature, or a misleading reference, makes the chances too hopeful.
-        trust = min((self.accepted + 1) / (self.expected + 1), 1)
-        least = int(CERTAIN * floor / trust)
+        least = int(CERTAIN * floor / self.trust)
         self.last = draft_one(self.tokens, self.reference, self.state, length, least)
         return self.last
+
+    def gain(self, floor: float) -> float:
+        """The tokens that the last draft should yield, beyond `floor` for each of its own."""
+        return sum(chance * self.trust / CERTAIN - floor for chance in self.last.chances)
+
+    def withdraw(self) -> None:
+        """The next token will still show whether the first guess was right."""
+        self.last = Draft(*(part[:1] for part in self.last))
 
 
 class RequestLedger(Ledger):
     def __init__(self, *, longest: int, with_mtp: bool) -> None:
         super().__init__(longest=longest, with_mtp=with_mtp)
         self._readers: dict[str, Reader] = {}
+        self._stepped: list[str] = []
 
     def install(self) -> None:
         super().install()
         wrap(Scheduler, "update_draft_token_ids", self.update_draft_token_ids)
+        if not self.with_mtp:
+            wrap(EngineCore, "post_step", self.post_step)
+
+    def settle(self, scheduled: dict[str, list[int]], output: Any) -> list[Rows]:
+        self._stepped = output.req_ids
+        return super().settle(scheduled, output)
+
+    def post_step(self, stock: Any, core: EngineCore, model_executed: bool) -> None:
+        """vLLM would ask the worker for its drafts, and wait to hear that it has none."""
+        if model_executed:
+            names = self._stepped
+            core.scheduler.update_draft_token_ids(DraftTokenIds(names, [[] for _ in names]))
 
     def forget(self, name: str) -> None:
         super().forget(name)
@@ -80,13 +106,19 @@ class RequestLedger(Ledger):
             lengths.speeds(self.tracks.hit_rates(given.req_ids), costs.CPU)
         )
         vocabulary = scheduler.vllm_config.model_config.get_vocab_size()
-        drafts = []
+        drafts, readers = [], []
         for name, tokens in zip(given.req_ids, given.draft_token_ids, strict=True):
             request = scheduler.requests.get(name)
             if name in self.tracks.rows and not request.is_prefill_chunk:
                 # A prompt's placeholder for an image may have an id that the model cannot embed.
                 tokens = [min(t, vocabulary - 1) for t in self._draft(request, tokens, floor)]
+                readers.append(self._readers[name])
             drafts.append(tokens)
+        verifying = floor * costs.CPU.verifying_step / costs.CPU.token
+        if not self.with_mtp and sum(reader.gain(floor) for reader in readers) < verifying:
+            drafts = [[] for _ in drafts]
+            for reader in readers:
+                reader.withdraw()
         stock(scheduler, DraftTokenIds(given.req_ids, drafts))
 
     def _draft(self, request: Any, mtp: list[int], floor: float) -> list[int]:

@@ -116,6 +116,28 @@ def test_on_a_cpu_a_reference_that_keeps_misleading_is_trusted_less():
     assert 8 <= wasted < 0.25 * 500
 
 
+@pytest.mark.parametrize(
+    ("chances", "sent"), [([0.12], [0]), ([0.5], [1]), ([0.12, 0.9], [1, 1])], ids=str
+)
+def test_on_a_cpu_a_step_has_drafts_only_if_together_they_pay_for_verifying(chances, sent):
+    names, ledger = list("ab"[: len(chances)]), v1.RequestLedger(longest=15, with_mtp=False)
+    params = references.attach(SamplingParams(), bytes(8), counted=False)
+    scheduler = mock.Mock(**{"vllm_config.model_config.get_vocab_size.return_value": 99})
+    state = {"all_token_ids": [1], "max_tokens": 9, "num_output_tokens": 0}
+    scheduler.requests = {
+        name: mock.Mock(request_id=name, sampling_params=params, is_prefill_chunk=False, **state)
+        for name in names
+    }
+    for request in scheduler.requests.values():
+        ledger.add_request(mock.Mock(), scheduler, request)
+    ledger.tracks.table["hits"] = 0
+    guesses = [v1.Draft([7], [int(chance * v1.CERTAIN)], [OWN]) for chance in chances]
+    stock, given = mock.Mock(), v1.DraftTokenIds(names, [[] for _ in names])
+    with mock.patch.object(v1, "draft_one", side_effect=guesses):
+        ledger.update_draft_token_ids(stock, scheduler, given)
+    assert list(map(len, stock.call_args.args[1].draft_token_ids)) == sent
+
+
 @pytest.mark.parametrize(("max_requests", "widest"), [(1, 32), (6, 8), (300, 2048), (1024, 2048)])
 def test_every_step_that_can_be_chosen_replays_a_full_graph(max_requests, widest):
     sizes = [n for n in (1, 2, 4, *range(8, 512, 8), *range(512, 2049, 128)) if n <= widest]

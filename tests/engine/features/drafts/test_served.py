@@ -184,6 +184,23 @@ def test_a_seed_gives_the_same_sample_whatever_is_drafted(on, off):
     assert min(reply.accepted for reply in same) > 20
 
 
+def test_greedy_and_seeded_requests_share_steps_with_drafts_of_every_length(on, off):
+    def ask(server, number, prediction=None):
+        fields = (
+            {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "seed": number} if number % 2 else {}
+        )
+        return chat(server, f"Question {number}", 48, prediction, **fields)[0]
+
+    plain = [ask(off, number) for number in range(8)]
+    given = [edited(reply.text) if at < 6 else None for at, reply in enumerate(plain)]
+    with ThreadPoolExecutor(8) as pool:
+        drafted = list(pool.map(ask, [on] * 8, range(8), given))
+    assert_same(drafted[::2], plain[::2])
+    seeded = zip(drafted[1::2], plain[1::2], strict=True)
+    assert sum(parting(*pair) is None for pair in seeded) >= (2 if HAS_GPU else 4)
+    assert sum(reply.accepted for reply in drafted[1:6:2]) > 48
+
+
 def test_samples_keep_the_models_distribution(on):
     """Each token is "a" or "b", and the reference is all "a"."""
     before = on.metric("galley_accepted_tokens_total")
