@@ -4,11 +4,12 @@ python -m benchmarks.drafts
 """
 
 import argparse
-import functools
+import itertools
 import time
 from contextlib import ExitStack
+from typing import NamedTuple
 
-from benchmarks.timing import alternating, exclusive, settle, versus
+from benchmarks.timing import alternating, exclusive, interval, settle, versus
 from support import results
 from support.drafts import predict
 from support.serving import SMOLLM, Server, serve
@@ -48,8 +49,14 @@ EDIT = "Rename the function load_orders to read_orders. Reply with the whole fil
 OPENING = "```python\n" + FILE[: FILE.index("load_orders")] + "read_orders"
 
 
+class Reply(NamedTuple):
+    text: str
+    tokens: int
+    seconds: float
+
+
 def loads() -> dict[str, list[dict]]:
-    def ask(temperature: float) -> list[dict]:
+    def questions(temperature: float) -> list[dict]:
         turns = ([{"role": "user", "content": question}] for question in QUESTIONS)
         fields = {"temperature": temperature, "seed": 1, "max_tokens": 64}
         return [{"messages": messages, **fields} for messages in turns]
@@ -61,10 +68,10 @@ def loads() -> dict[str, list[dict]]:
     edit = {"messages": messages, "temperature": 0, "max_tokens": 256, "stop": "```"}
     edit |= {"continue_final_message": True, "add_generation_prompt": False}
     return {
-        "questions, greedy": ask(0),
-        "questions, temperature 0.8": ask(0.8),
+        "questions, greedy": questions(0),
+        "questions, temperature 0.8": questions(0.8),
         "questions, with an unrelated `prediction`": [
-            body | {"prediction": predict(FILE)} for body in ask(0.8)
+            body | {"prediction": predict(FILE)} for body in questions(0.8)
         ],
         "a file with a small edit, and `prediction`": [edit | {"prediction": predict(FILE)}],
     }
@@ -81,35 +88,42 @@ def tokens_a_step(server: Server, before: tuple[float, float]) -> float:
     return tokens / steps
 
 
-def chat(servers: dict[str, Server], rounds: int) -> list[results.Row]:
-    texts: dict[str, list[str]] = {}
+def ask(server: Server, body: dict) -> Reply:
+    settle()
+    began = time.perf_counter()
+    reply = server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
+    seconds, text = time.perf_counter() - began, reply["choices"][0]["message"]["content"]
+    return Reply(text, reply["usage"]["completion_tokens"], seconds)
 
-    def tokens_a_second(bodies: list[dict], arm: str) -> float:
-        settle()
-        began = time.perf_counter()
-        post = functools.partial(servers[arm].http.post, "/v1/chat/completions")
-        replies = [post(json=body).raise_for_status().json() for body in bodies]
-        seconds = time.perf_counter() - began
-        texts[arm] = [reply["choices"][0]["message"]["content"] for reply in replies]
-        return sum(reply["usage"]["completion_tokens"] for reply in replies) / seconds
 
-    rows = []
-    for name, bodies in loads().items():
-        before = counts(servers["on"])
-        with exclusive():
-            found = alternating(servers, rounds, functools.partial(tokens_a_second, bodies))
-        differing = sum(a != b for a, b in zip(*texts.values(), strict=True))
-        row = {"tokens a second": name} | versus(found["on"], found["off"], OFF)
-        row["tokens a step"] = tokens_a_step(servers["on"], before)
-        rows.append(row | {"replies that differ": f"{differing} of {len(bodies)}"})
-        print(rows[-1], flush=True)
-    return rows
+def rates(replies: list[Reply], size: int) -> list[float]:
+    """Tokens a second in each round of `size` replies."""
+    rounds = (replies[at : at + size] for at in range(0, len(replies), size))
+    return [sum(r.tokens for r in own) / sum(r.seconds for r in own) for own in rounds]
+
+
+def row(servers: dict[str, Server], bodies: list[dict], rounds: int) -> results.Row:
+    """The servers take turns at each request, since a machine's speed drifts within seconds."""
+    before = counts(servers["on"])
+    turns = {arm: itertools.cycle(bodies) for arm in servers}
+    with exclusive():
+        on, off = alternating(
+            servers, rounds * len(bodies), lambda arm: ask(servers[arm], next(turns[arm]))
+        ).values()
+    pair = rates(on, len(bodies)), rates(off, len(bodies))
+    differing = sum(on[at].text != off[at].text for at in range(len(bodies)))
+    return {
+        **versus(*pair, OFF),
+        **interval(*pair),
+        "tokens a step": tokens_a_step(servers["on"], before),
+        "replies that differ": f"{differing} of {len(bodies)}",
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=SMOLLM)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=9)
     args, recorder = results.parse("drafts", parser, flags="both servers")
     with ExitStack() as stack:
         servers = {
@@ -118,7 +132,11 @@ def main() -> None:
         }
         for server in servers.values():
             server.wait_ready()
-        recorder.save("chat", chat(servers, args.rounds))
+        rows = []
+        for name, bodies in loads().items():
+            rows.append({"tokens a second": name} | row(servers, bodies, args.rounds))
+            print(rows[-1], flush=True)
+        recorder.save("chat", rows)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ costs in tokens a second. On a GPU, benchmarks.ocr_throughput shows that.
 import argparse
 import contextlib
 import itertools
-import math
 import os
 import re
 import shlex
@@ -31,7 +30,7 @@ import uvloop
 from huggingface_hub.constants import HF_HOME
 
 from benchmarks.throughput import QUESTION, tokens_a_second
-from benchmarks.timing import alternating, exclusive, settle, spread, versus
+from benchmarks.timing import alternating, exclusive, interval, settle, spread, versus
 from support import results, serving
 from support.ocr import chat, checkpoint, pages
 
@@ -115,15 +114,6 @@ def start_rows(starts: dict[tuple[str, str], list[Start]]) -> list[results.Row]:
     return rows
 
 
-def median_interval(values: list[float]) -> str:
-    """Holds the true median with at least 95 % confidence, whatever the noise is like."""
-    ordered, count = sorted(values), len(values)
-    chances = itertools.accumulate(math.comb(count, rank) / 2**count for rank in range(count))
-    if not (outside := sum(chance <= 0.025 for chance in chances)):
-        return "too few rounds"
-    return f"{ordered[outside - 1]:.2f} to {ordered[-outside]:.2f}"
-
-
 def speed_row(
     servers: list[serving.Server], sampling: str, streams: int, args: argparse.Namespace
 ) -> results.Row:
@@ -138,10 +128,9 @@ def speed_row(
 
     alternating(servers, 1, rate)  # Warms up.
     ours, theirs = alternating(servers, args.speed_rounds, rate).values()
-    interval = median_interval([one / other for one, other in zip(ours, theirs, strict=True)])
     row = {"sampling": sampling, "streams": streams} | versus(ours, theirs)
     print(row, flush=True)
-    return row | {"95 % interval of the median": interval}
+    return row | interval(ours, theirs)
 
 
 def run(args: argparse.Namespace, scratch: Path, recorder: results.Recorder) -> None:

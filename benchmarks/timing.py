@@ -5,6 +5,8 @@ machine is yours and keeps it so until its input closes, such as
 `flock /tmp/gpu.lock sh -c 'echo; cat'`. Only timed sections run under it.
 """
 
+import itertools
+import math
 import os
 import shlex
 import statistics
@@ -53,6 +55,15 @@ def versus(ours: list[float], theirs: list[float], peer: str = "`vllm serve`") -
     ratios = (one / other for one, other in zip(ours, theirs, strict=True))
     medians = {"Galley": statistics.median(ours), peer: statistics.median(theirs)}
     return medians | {"ratio": spread(ratios)}
+
+
+def interval(ours: list[float], theirs: list[float]) -> dict[str, str]:
+    """Holds the true median ratio with at least 95 % confidence, whatever the noise is like."""
+    ratios, count = sorted(a / b for a, b in zip(ours, theirs, strict=True)), len(ours)
+    chances = itertools.accumulate(math.comb(count, rank) / 2**count for rank in range(count))
+    outside = sum(chance <= 0.025 for chance in chances)
+    text = f"{ratios[outside - 1]:.2f} to {ratios[-outside]:.2f}" if outside else "too few rounds"
+    return {"95 % interval of the median": text}
 
 
 @contextmanager
