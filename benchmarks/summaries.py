@@ -45,6 +45,8 @@ def headlines(files: dict[str, list[Run]]) -> list[Row]:
     steps, steps_on = part("lookup_engine", "steps")
     decoding, _ = part("lookup_engine", "time")
     chat, chat_on = part("drafts", "chat")
+    speed, speed_on = part("start", "speed")
+    top_p = [row for row in speed if "top_p" in row["sampling"]]
     mtp, mtp_on = part("mtp", "same")
     mtp = [row for row in mtp if not row.get("temperature")]
     schema, schema_on = part("throughput", "schema")
@@ -68,6 +70,12 @@ def headlines(files: dict[str, list[Run]]) -> list[Row]:
         ),
         start("SmolLM2's start", "text", "the-start"),
         start("DeepSeek-OCR's start", "ocr", "deepseek-ocrs-start"),
+        (
+            "[SmolLM2 with `top_p`](docs/results.md#the-start), tokens a second at "
+            f"{column(top_p, 'streams')} streams",
+            f"{column(top_p, 'ratio')} times",
+            f"{speed_on}; real weights",
+        ),
         (
             f"[MTP](docs/results.md#mtp), tokens a second at {column(mtp, 'streams')} streams",
             f"{column(mtp, 'ratio')} times",
