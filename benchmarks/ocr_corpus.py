@@ -63,11 +63,13 @@ def main() -> None:
         return
     with serve(recordings.GRANITE) as server:
         for page in unread:
-            reading = engine.read(server, page, drafts=True)
-            reading.choice["logprobs"] = None
+            reading = engine.read(server, page, page)
             page.with_suffix(".json").write_text(json.dumps(reading.reply))
             reason = reading.choice["finish_reason"]
-            print(f"{page.name}: {len(reading.tokens)} tokens, {reason}", flush=True)
+            print(
+                f"{page.name}: {len(reading.tokens)} tokens, {reading.steps:.0f} steps, {reason}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -45,14 +45,16 @@ class Reading(NamedTuple):
         return max(len(self.tokens) - self.accepted, 1)
 
 
-def read(server: Server, pdf: Path, drafts: bool) -> Reading:
-    image, reference, _ = recordings.prepare(pdf)
+def read(server: Server, pdf: Path, layer: Path | None, logprobs: bool = False) -> Reading:
+    """`layer` is the PDF to draft from."""
+    image, *_ = recordings.prepare(pdf)
     url = f"data:image/png;base64,{base64.b64encode(saved(image, 'PNG')).decode()}"
     content = [{"type": "image_url", "image_url": {"url": url}}]
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": MAX_TOKENS}
     body["return_token_ids"] = True
-    if drafts:
-        body["prediction"] = {"type": "content", "content": reference}
+    if layer:
+        body["prediction"] = {"type": "content", "content": recordings.prepare(layer)[1]}
+    if logprobs:
         body |= {"logprobs": True, "top_logprobs": 4, "return_tokens_as_token_ids": True}
     before = [server.metric(name) for name in METRICS]
     with exclusive():
@@ -112,7 +114,7 @@ def main() -> None:
     finished, unfinished = {}, 0
     with serve(recordings.GRANITE, "--drafts", "on", *args.flags) as server:
         for pdf in sorted(args.pdfs.glob("*.pdf")):
-            on = read(server, pdf, drafts=True)
+            on = read(server, pdf, pdf, logprobs=True)
             reason = on.choice["finish_reason"]
             print(
                 f"{pdf.name}: {len(on.tokens)} tokens, {on.steps:.0f} steps, {reason}", flush=True
@@ -132,7 +134,7 @@ def main() -> None:
         pairs = []
         with serve(recordings.GRANITE, "--drafts", "off", *args.flags) as server:
             for pdf, on in list(finished.items())[: args.timed]:
-                pairs.append((on, off := read(server, pdf, drafts=False)))
+                pairs.append((on, off := read(server, pdf, None)))
                 times = f"{on.seconds:.1f} s against {off.seconds:.1f} s"
                 print(f"{pdf.name}: {times}, margin {margin(on, off)}", flush=True)
         recorder.save("time", [time_row(pairs)])
