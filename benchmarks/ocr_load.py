@@ -12,6 +12,7 @@ from pathlib import Path
 import aiohttp
 import pypdfium2
 
+from benchmarks.lookup import recordings
 from support import serving
 from support.ocr import chat, pages, transcripts
 
@@ -38,14 +39,9 @@ class Request:
 
 
 def samples(folder: Path) -> list[Sample]:
-    """Of the pages that `benchmarks.ocr_corpus` made, those that granite-docling read through."""
-    found = []
-    for path in sorted(folder.glob("*.json")):
-        (choice,) = json.loads(path.read_text(encoding="utf-8"))["choices"]
-        text = transcripts.grounded(choice["message"]["content"])
-        if choice["finish_reason"] == "stop" and "<table></table>" not in text:
-            found.append(_sample(path.with_suffix(".pdf"), text))
-    return found
+    """The finished pages in which the model left no table empty."""
+    texts = {pdf: transcripts.grounded(text) for pdf, text in recordings.finished(folder).items()}
+    return [_sample(pdf, text) for pdf, text in texts.items() if "<table></table>" not in text]
 
 
 def _sample(path: Path, text: str) -> Sample:

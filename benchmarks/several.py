@@ -19,9 +19,9 @@ from benchmarks import frontend
 from benchmarks.lookup.recordings import GRANITE
 from benchmarks.timing import alternating, exclusive, settle, versus
 from support import results
-from support.serving import SMOLLM, serve, stock
+from support.serving import MINILM, SMOLLM, serve, stock
 
-MODELS = (GRANITE, "sentence-transformers/all-MiniLM-L6-v2", SMOLLM)
+MODELS = (GRANITE, MINILM, SMOLLM)
 MEASURES = ("seconds until all are ready", "MiB of all processes")
 
 

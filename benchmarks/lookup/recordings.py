@@ -41,6 +41,16 @@ def prepare(pdf: Path, output_format: str = "doctags") -> tuple[Image.Image, str
     return drawn.image, full, bare
 
 
+def finished(folder: Path) -> dict[Path, str]:
+    """The pages of `benchmarks.ocr_corpus` that the model finished, each with its reply."""
+    found = {}
+    for path in sorted(folder.glob("*.json")):
+        (choice,) = json.loads(path.read_text(encoding="utf-8"))["choices"]
+        if choice["finish_reason"] == "stop":
+            found[path.with_suffix(".pdf")] = choice["message"]["content"]
+    return found
+
+
 def load(pdfs: Path, replies: Path, deepseek: Path | None = None) -> list[Page]:
     """The first page of each PDF that has a reply: NAME.json, a chat reply with `token_ids`.
 

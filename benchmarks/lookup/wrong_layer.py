@@ -8,7 +8,6 @@ servers in turn. Times are the engine's own, from the first token to the last.
 
 import argparse
 import itertools
-import json
 from pathlib import Path
 
 from benchmarks.lookup import engine, recordings
@@ -17,21 +16,12 @@ from support import results
 from support.serving import Server, serve
 
 
-def finished(folder: Path) -> list[Path]:
-    replies = {path: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
-    return [
-        path.with_suffix(".pdf")
-        for path, reply in replies.items()
-        if reply["choices"][0]["finish_reason"] == "stop"
-    ]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--pages", type=int, default=6)
     args, recorder = results.parse("wrong_layer", parser, free=["folder"])
-    pages = finished(args.folder)[: args.pages]
+    pages = list(recordings.finished(args.folder))[: args.pages]
     with serve(recordings.GRANITE) as on, serve(recordings.GRANITE, "--drafts", "off") as off:
         turns = {server: itertools.pairwise([*pages, pages[0]]) for server in (on, off)}
 
