@@ -6,6 +6,8 @@ PAGES is a folder of pages and granite-docling's replies, from benchmarks.ocr_co
 DeepSeek-V3's tokenizer.json. The weights are random and of DeepSeek-OCR's size, so every server is
 forced through its logits to write that reply, in DeepSeek-OCR's format. Galley gets the files on
 /v1/ocr; vLLM gets pictures that are already drawn.
+
+`--part launches` compares Galley's default with other ways to start its engine.
 """
 
 import argparse
@@ -42,6 +44,8 @@ DRAFTING = f"{STOCK} --speculative-config '{json.dumps(NGRAMS)}'"
 SERVERS = {
     "galley": "galley",
     "off": "galley --drafts off",
+    "compiled": "galley --optimization-level 2",
+    "apart": "galley --distributed-executor-backend mp",
     "stock": STOCK,
     "ngrams": f"{DRAFTING} --max-cudagraph-capture-size 1024",
 }
@@ -58,19 +62,36 @@ class Arm(NamedTuple):
     shift: int = 0  # The model writes the text of the page this many further on.
 
 
+def pdf(sample: Sample) -> tuple[str, bytes]:
+    return as_document(sample.pdf)
+
+
+def scan(sample: Sample) -> tuple[str, bytes]:
+    return as_document(sample.scan)
+
+
 def unchecked(sample: Sample) -> tuple[str, bytes]:
     return as_document(sample.pdf, **UNCHECKED)
 
 
-ARMS = {
-    "pdf": Arm("born-digital PDFs", "galley", lambda each: as_document(each.pdf), alone=True),
-    "scan": Arm("scans with no text layer", "galley", lambda each: as_document(each.scan)),
+PAGES = {
+    "pdf": Arm("born-digital PDFs", "galley", pdf, alone=True),
+    "scan": Arm("scans with no text layer", "galley", scan),
     "unchecked": Arm("PDFs, checks off", "galley", unchecked),
     "wrong": Arm("PDFs with another page's layer, checks off", "galley", unchecked, shift=1),
     "off": Arm("PDFs, checks off, `--drafts off`", "off", unchecked),
     "stock": Arm("`vllm serve`, tuned", "stock", as_picture, alone=True),
     "ngrams": Arm("`vllm serve`, tuned, with its n-gram drafts", "ngrams", as_picture, alone=True),
 }
+LAUNCHES = {
+    "pdf": PAGES["pdf"],
+    "pdf-compiled": Arm("PDFs, spawned and compiled", "compiled", pdf, alone=True),
+    "pdf-apart": Arm("PDFs, the worker in its own process", "apart", pdf, alone=True),
+    "scan": PAGES["scan"],
+    "scan-compiled": Arm("scans, spawned and compiled", "compiled", scan),
+    "scan-apart": Arm("scans, the worker in its own process", "apart", scan),
+}
+PARTS, ARMS = {"pages": PAGES, "launches": LAUNCHES}, PAGES | LAUNCHES
 
 
 def start(
@@ -80,6 +101,9 @@ def start(
     cache = CACHE_BYTES // len({ARMS[arm].server for arm in options.arms})
     flags = ["--kv-cache-memory-bytes", str(cache), "--gpu-memory-utilization", "0.05"]
     flags += ["--max-num-seqs", str(options.at_once), *own, *options.flags]
+    if name == "compiled":  # Galley then spawns its processes. The folder holds no library.
+        env = env | {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}
+        env["VLLM_CUDA_COMPATIBILITY_PATH"] = str(model)
     run, env = (serving.serve, env) if program == "galley" else (serving.stock, env | STOCK_ENV)
     return run(model, *flags, env=env, wait=False, log=logs / f"{name}.log")
 
@@ -166,14 +190,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("tokenizer", type=Path)
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--part", choices=PARTS, default="pages")
+    parser.add_argument("--arms", nargs="+", choices=ARMS, help="default: all of the part's")
     parser.add_argument("--pages", type=int, default=512)
     parser.add_argument("--at-once", type=int, default=256, help="pages in flight")
     parser.add_argument("--alone", type=int, default=8, help="pages to time one by one")
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
     parser.add_argument("--rounds", type=int, default=2)
-    free = ["folder", "tokenizer", "logs"]
+    free = ["folder", "tokenizer", "logs", "part"]
     options, recorder = results.parse("ocr_throughput", parser, free=free, flags="every engine")
+    options.arms = options.arms or list(PARTS[options.part])
 
     pynvml.nvmlInit()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
@@ -191,8 +217,8 @@ def main() -> None:
 
         with ThreadPoolExecutor(len(loads)) as pool:  # All are idle before any is timed.
             list(pool.map(warm_up, loads.values()))
-        recorder.save("pages", table(compare(loads, options)))
-        if "pdf" in loads:
+        recorder.save(options.part, table(compare(loads, options)))
+        if options.part == "pages" and "pdf" in loads:
             recorder.save("time", where_time_goes(loads["pdf"], options, scratch))
         for server in servers.values():
             server.process.terminate()
