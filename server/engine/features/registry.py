@@ -14,6 +14,7 @@ from galley.server.engine.features.keypool.feature import KeyPool
 from galley.server.engine.features.mtp.feature import Mtp
 from galley.server.engine.features.phases.feature import Phases
 from galley.server.engine.features.sampling.feature import Sampling
+from galley.server.engine.features.shortcuts.feature import Shortcuts
 from galley.server.engine.features.yielding.feature import Yielding
 
 FEATURES: tuple[Feature, ...] = (
@@ -28,6 +29,7 @@ FEATURES: tuple[Feature, ...] = (
     Grammars(),
     LookupDrafts(),  # after MTP, which it joins, and around the grammars, which check its drafts
     Sampling(),
+    Shortcuts(),
     Yielding(),
     Heartbeat(),
     Phases(),
