@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from galley.server.engine.base.precompile import precompile
+
 # Enough to fill a GPU: 12 tiles, or 4 whole pages. It also caps the towers' activations.
 _BATCH_PIXELS = 12 * 640 * 640
 # Any number of views is a sum of these, so few graphs serve all grids and nothing is padded.
@@ -25,8 +27,10 @@ class Encoder:
         dtype: torch.dtype,
         *,
         capture: bool,
+        fused: Callable[[torch.Tensor], object] | None = None,
     ) -> None:
-        self._towers = towers
+        """`fused` is the part of the towers that has Triton kernels for each side."""
+        self._towers, self._fused = towers, fused
         self._sides = sorted(sides, reverse=True)
         self._dtype = dtype
         self._capture = capture
@@ -61,11 +65,18 @@ class Encoder:
     def _warm_up(self, device: torch.device) -> None:
         """Runs in vLLM's memory profile, so that it counts all the memory that a request needs."""
         staging = torch.zeros(_BATCH_PIXELS * 3, dtype=torch.uint8, device=device)
+
+        def staged(count: int, side: int) -> torch.Tensor:
+            return staging[: count * side * side * 3].view(count, side, side, 3)
+
+        if fused := self._fused:
+            pixels = (normalise(staged(1, side), self._dtype) for side in self._sides)
+            precompile(lambda: list(map(fused, pixels)))()
         pool = torch.cuda.graph_pool_handle()
         for side in self._sides:
             for count in _batches(side):
-                views = staging[: count * side * side * 3].view(count, side, side, 3)
-                self._forward(views)  # Kernels compile here, outside the capture.
+                views = staged(count, side)
+                self._forward(views)  # Kernels load here, outside the capture.
                 if self._capture:
                     graph = torch.cuda.CUDAGraph()
                     with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):

@@ -51,6 +51,7 @@ class Pages(torch.nn.Module):
             capture=on_gpu
             and not vllm_config.model_config.enforce_eager
             and vllm_config.parallel_config.tensor_parallel_size == 1,
+            fused=sam if self.fused else None,
         )
 
     def describe(self, views: torch.Tensor, patches: torch.Tensor) -> torch.Tensor:

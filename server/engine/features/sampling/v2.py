@@ -4,6 +4,7 @@ vLLM compiles kernels for each number of logprobs, and for top_p at each batch s
 that all requests share. And in a step with drafts it ignores `logprob_token_ids`.
 """
 
+import contextlib
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu_worker import Worker
 
 from galley.server.engine.base.patching import patch, wrap
+from galley.server.engine.base.precompile import precompile
 
 # The kernel's widest block. At any multiple of it the kernel is the same.
 COLUMNS = 1024
@@ -22,6 +24,7 @@ COLUMNS = 1024
 SPLITS = 16
 # Triton compiles anew for 1, for multiples of 16 and for the rest; above 64, rows are not split.
 BATCH_SIZES = (1, 2, 16, 65, 80)
+_compiling = contextlib.ExitStack()
 
 
 def install() -> None:
@@ -34,6 +37,8 @@ def install() -> None:
 
         patch(topk_topp_triton, "_topp_split_count", lambda *_: SPLITS)
         wrap(topk_topp_sampler, "apply_top_k_top_p_triton", _always_with_top_k)
+        wrap(Worker, "load_model", _compile_while_loading)
+        wrap(Worker, "compile_or_warm_up_model", _wait_for_compiler)
         wrap(Worker, "_maybe_activate_jit_monitor", _compile_top_k_and_top_p)
 
 
@@ -49,15 +54,30 @@ def _always_with_top_k(stock: Any, logits: torch.Tensor, k: Any, p: Any, *args: 
     return stock(logits, k, p, *args)
 
 
+def _compile_while_loading(stock: Any, worker: Any, *args: Any, **keywords: Any) -> None:
+    """Each of top_k's five variants takes seconds to compile."""
+    _compiling.callback(precompile(lambda: _launch_top_k_and_top_p(worker)))
+    stock(worker, *args, **keywords)
+
+
+def _wait_for_compiler(stock: Any, worker: Any) -> Any:
+    _compiling.close()
+    return stock(worker)
+
+
 def _compile_top_k_and_top_p(stock: Any, worker: Any) -> None:
     """Runs at the end of the worker's warm-up."""
+    _launch_top_k_and_top_p(worker)
+    stock(worker)
+
+
+def _launch_top_k_and_top_p(worker: Any) -> None:
     vocab_size = worker.model_config.get_vocab_size()
     for rows in BATCH_SIZES:
         k = torch.full((rows,), 2, dtype=torch.int32, device=worker.device)
         for p in (None, k.float() / 4):
             logits = torch.randn(rows, vocab_size, dtype=torch.float32, device=worker.device)
             topk_topp_sampler.apply_top_k_top_p(logits, k, p)
-    stock(worker)
 
 
 def _at_one_width(stock: Any, logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
