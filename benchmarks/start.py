@@ -26,11 +26,10 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import uvloop
 from huggingface_hub.constants import HF_HOME
 
-from benchmarks.throughput import QUESTION, tokens_a_second
-from benchmarks.timing import alternating, exclusive, interval, settle, spread, versus
+from benchmarks.throughput import rates
+from benchmarks.timing import exclusive, interval, spread, versus
 from support import results, serving
 from support.ocr import chat, checkpoint, pages
 
@@ -118,16 +117,9 @@ def speed_row(
     servers: list[serving.Server], sampling: str, streams: int, args: argparse.Namespace
 ) -> results.Row:
     first = 1000 * list(SAMPLING).index(sampling)
-    numbers = {server: itertools.count(first) for server in servers}
-
-    def rate(server: serving.Server) -> float:
-        # A new start for each prompt keeps it out of the prefix cache.
-        prompts = [f"{streams}.{next(numbers[server])}: {QUESTION}" for _ in range(streams)]
-        settle()
-        return uvloop.run(tokens_a_second(server, prompts, args.tokens, SAMPLING[sampling]))
-
-    alternating(servers, 1, rate)  # Warms up.
-    ours, theirs = alternating(servers, args.speed_rounds, rate).values()
+    ours, theirs = rates(
+        servers, streams, args.speed_rounds, args.tokens, SAMPLING[sampling], first
+    )
     row = {"sampling": sampling, "streams": streams} | versus(ours, theirs)
     print(row, flush=True)
     return row | interval(ours, theirs)

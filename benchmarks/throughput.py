@@ -50,19 +50,26 @@ async def tokens_a_second(
         return len(prompts) * length / (time.perf_counter() - began)
 
 
-def compare(servers: list[Server], streams: int, args: argparse.Namespace) -> dict[str, object]:
-    extra = {"structured_outputs": {"json": SCHEMA}} if args.schema else {}
-    numbers = {server: itertools.count() for server in servers}
+def rates(
+    servers: list[Server], streams: int, rounds: int, length: int, extra: dict, first: int = 0
+) -> list[list[float]]:
+    """Each server's tokens a second in each round. The prompts are numbered from `first`."""
+    numbers = {server: itertools.count(first) for server in servers}
 
     def measure(server: Server) -> float:
         # A new start for each prompt keeps it out of the prefix cache.
         prompts = [f"{streams}.{next(numbers[server])}: {QUESTION}" for _ in range(streams)]
         settle()
-        return uvloop.run(tokens_a_second(server, prompts, args.tokens, extra))
+        return uvloop.run(tokens_a_second(server, prompts, length, extra))
 
     alternating(servers, 1, measure)  # Warms up.
     with exclusive():
-        return {"streams": streams} | versus(*alternating(servers, args.rounds, measure).values())
+        return list(alternating(servers, rounds, measure).values())
+
+
+def compare(servers: list[Server], streams: int, args: argparse.Namespace) -> dict[str, object]:
+    extra = {"structured_outputs": {"json": SCHEMA}} if args.schema else {}
+    return {"streams": streams} | versus(*rates(servers, streams, args.rounds, args.tokens, extra))
 
 
 def main() -> None:
