@@ -7,6 +7,7 @@ DeepSeek-V3's tokenizer.json. The weights are random and of DeepSeek-OCR's size,
 forced through its logits to write that reply, in DeepSeek-OCR's format. Galley gets the files on
 /v1/ocr; vLLM gets pictures that are already drawn.
 
+`--part checks` shows what the checks and a wrong layer cost, beside servers that do not draft.
 `--part launches` compares Galley's default with other ways to start its engine.
 """
 
@@ -77,11 +78,14 @@ def unchecked(sample: Sample) -> tuple[str, bytes]:
 PAGES = {
     "pdf": Arm("born-digital PDFs", "galley", pdf, alone=True),
     "scan": Arm("scans with no text layer", "galley", scan),
+    "ngrams": Arm("`vllm serve`, tuned, with its n-gram drafts", "ngrams", as_picture, alone=True),
+}
+CHECKS = {
+    "pdf": PAGES["pdf"],
     "unchecked": Arm("PDFs, checks off", "galley", unchecked),
     "wrong": Arm("PDFs with another page's layer, checks off", "galley", unchecked, shift=1),
     "off": Arm("PDFs, checks off, `--drafts off`", "off", unchecked),
     "stock": Arm("`vllm serve`, tuned", "stock", as_picture, alone=True),
-    "ngrams": Arm("`vllm serve`, tuned, with its n-gram drafts", "ngrams", as_picture, alone=True),
 }
 LAUNCHES = {
     "pdf": PAGES["pdf"],
@@ -91,7 +95,8 @@ LAUNCHES = {
     "scan-compiled": Arm("scans, spawned and compiled", "compiled", scan),
     "scan-apart": Arm("scans, the worker in its own process", "apart", scan),
 }
-PARTS, ARMS = {"pages": PAGES, "launches": LAUNCHES}, PAGES | LAUNCHES
+PARTS = {"pages": PAGES, "checks": CHECKS, "launches": LAUNCHES}
+ARMS = PAGES | CHECKS | LAUNCHES
 
 
 def start(

@@ -24,13 +24,14 @@ def headlines(files: dict[str, list[Run]]) -> list[Row]:
         return between.join(cell(each[0] if isinstance(each, list) else each) for each in values)
 
     pages, ocr_on = part("ocr_throughput", "pages")
-    drafting, _ = part("ocr_throughput", "ngrams")
-    pdfs, scans, stock = ([pages[row]] for row in (0, 1, -1))
+    pdfs, scans, drafting = (
+        [row for row in pages if word in row["arm"]] for word in ("PDFs", "scans", "n-gram")
+    )
 
     def ocr(what: str, ours: list[Row], name: str) -> tuple[str, str, str]:
-        peers = f"{column(stock, name)}; {column(drafting, name)} with its drafts, in another run"
         title = f"[DeepSeek-OCR](docs/results.md#deepseek-ocr), {what}"
-        return title, f"{column(ours, name)} against {peers}", f"{ocr_on}; forced text"
+        figures = f"{column(ours, name)} against {column(drafting, name)} with its own drafts"
+        return title, figures, f"{ocr_on}; forced text"
 
     def start(what: str, name: str, anchor: str) -> tuple[str, str, str]:
         rows, where = part("start", name)
@@ -39,7 +40,7 @@ def headlines(files: dict[str, list[Run]]) -> list[Row]:
         return (
             f"[{what}](docs/results.md#{anchor}), seconds to the first token, {caches}",
             f"{column(ours, seconds, ' and ')} against {column(theirs, seconds, ' and ')}",
-            f"{where}; default flags",
+            where,
         )
 
     steps, steps_on = part("lookup_engine", "steps")
