@@ -5,11 +5,12 @@ to its own place. Neither the order of the blocks nor their boxes need be right.
 """
 
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from galley.server.documents.geometry import Box
 from galley.server.documents.layer import Word
@@ -35,6 +36,8 @@ class Match:
         self.found: dict[int, range] = {}  # Where the model wrote each word, rightly or not.
         self.misread: set[int] = set()
         self._order = [at for at, letters in enumerate(self.keys) if letters]
+        self._letters = b"".join(self.keys)
+        self._starts = [0, *accumulate(len(self.keys[word]) for word in self._order)]
         self._free = bytearray(self.text.letters)  # With 0 for what is found.
         self._homes: dict[int, list[int]] = {}
         self._boxes = [block.box for block in blocks]
@@ -114,15 +117,12 @@ class Match:
         return self._homes[word]
 
     def _find_runs(self, length: int, at_home: bool) -> None:
-        order, keys = self._order, self.keys
-        cursor = 0
+        order, starts, found = self._order, self._starts, self.found.keys()
+        cursor, last = 0, len(order)
         for at, word in enumerate(order):
-            if word not in self.found:
-                run, end = b"", at
-                while len(run) < length and end < len(order) and order[end] not in self.found:
-                    run += keys[order[end]]
-                    end += 1
-                if len(run) >= length and run in self._free:
+            if word not in found and (end := bisect_left(starts, starts[at] + length)) <= last:
+                run = self._letters[starts[at] : starts[end]]
+                if found.isdisjoint(order[at:end]) and run in self._free:
                     for position in self._places(run, word if at_home else None, cursor):
                         if self._grow(at, position, end - at):
                             break
